@@ -1,0 +1,56 @@
+"""The cells of the compatibility matrix, read from cells.toml, and how one is installed."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    torch: str
+    transformers: str
+    accelerate: str
+    peft: str
+    python: str | None = None
+    also: list[str] = field(default_factory=list)
+
+    @property
+    def pins(self):
+        return [f"{package}=={getattr(self, package)}" for package in ("transformers", "accelerate", "peft")]
+
+
+def read_cells():
+    data = nox.project.load_toml(ROOT / "matrix" / "cells.toml")
+    return {name: Cell(name, **data["defaults"] | fields) for name, fields in data["cells"].items()}
+
+
+def _ask(python, expression):
+    code = f"import sys, sysconfig; print({expression})"
+    return subprocess.check_output([python, "-c", code], text=True).strip()
+
+
+def link_torch(session, version):
+    """Make torch importable in the session from one folder that all sessions share: it is gigabytes."""
+    python = Path(session.bin, "python")
+    shared = ROOT / ".nox" / f"torch-{version}-{_ask(python, 'sys.implementation.cache_tag')}"
+    if not (shared / "installed").exists():
+        # pip, as it follows the user's pip settings, which is how a CPU build gets chosen.
+        command = ["-m", "pip", "--python", python, "install", "-q", "--upgrade", "--target", shared]
+        session.run_install(sys.executable, *command, f"torch=={version}", external=True)
+        (shared / "installed").touch()
+    Path(_ask(python, "sysconfig.get_path('purelib')"), "shared-torch.pth").write_text(f"{shared}\n")
+
+
+def install(session, torch, *requirements):
+    """Install outsan, the test tools and `requirements` beside the shared torch."""
+    link_torch(session, torch)
+    excludes = Path(session.create_tmp(), "excludes.txt")
+    excludes.write_text("torch\n")
+    session.install("-q", "--excludes", os.fspath(excludes), "--group", "test", "-e", ".", *requirements)

@@ -1,0 +1,1 @@
+from outsan.errors import OutsanWarning

@@ -1,0 +1,29 @@
+"""The exceptions and the warning."""
+
+
+class OutsanError(Exception):
+    """Base class of every error that outsan raises."""
+
+
+class OutsanTypeError(OutsanError, TypeError):
+    """An argument has the wrong type."""
+
+
+class OutsanValueError(OutsanError, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class UnsupportedValueError(OutsanTypeError):
+    """A value has no form as a tensor."""
+
+
+class UnsupportedCacheError(UnsupportedValueError):
+    """A cache cannot be converted or rebuilt faithfully."""
+
+
+class StructureMismatchError(OutsanValueError):
+    """Two batches, or two ranks, hold values that cannot be joined."""
+
+
+class OutsanWarning(UserWarning):
+    """A result differs from what the caller may expect: a value was dropped, or rows are repeated."""
