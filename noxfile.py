@@ -6,13 +6,13 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
-from matrix.cells import install, read_cells
+from matrix.cells import install
+from matrix.sessions import CELLS
 
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "tests"]
 
-CELLS = read_cells()
 NEWEST = CELLS["newest"]
 
 
@@ -30,11 +30,3 @@ def lint(session):
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
-
-
-@nox.session
-@nox.parametrize("cell", [nox.param(cell, id=name) for name, cell in CELLS.items()])
-def matrix(session, cell):
-    """Run the test suite in one cell."""
-    install(session, cell.torch, *cell.pins, *cell.also)
-    session.run("pytest", *session.posargs)
