@@ -8,7 +8,7 @@ CELLS = read_cells()
 
 
 @nox.session
-@nox.parametrize("cell", [nox.param(cell, id=name) for name, cell in CELLS.items()])
+@nox.parametrize("python,cell", [nox.param(cell.python, cell, id=name) for name, cell in CELLS.items()])
 def matrix(session, cell):
     """Run the test suite in one cell."""
     install(session, cell.torch, *cell.pins, *cell.also)
