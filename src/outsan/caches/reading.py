@@ -2,36 +2,86 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import Any
 
-import torch
-
 from outsan import registry
+from outsan.caches import entries
+from outsan.caches.cache_readers import CACHE_READERS
+from outsan.caches.detect import is_cache
+from outsan.caches.entries import Parts
+from outsan.caches.inventory import Inventory
 from outsan.errors import UnsupportedCacheError
 
 
-def read(cache: Any) -> tuple[Any, ...]:
-    """The legacy tuple of a cache object. Its tensors may be views of the cache's own."""
-    registration = registry.lookup(type(cache))
-    if registration is not None:
-        return tuple(registration.convert(cache))
-    held = vars(cache)
-    if "self_attention_cache" in held:
-        own, cross = read(held["self_attention_cache"]), read(held["cross_attention_cache"])
-        return tuple(entry + (cross[i] if i < len(cross) else ()) for i, entry in enumerate(own))
-    if type(cache).__name__ != "DynamicCache":
-        raise UnsupportedCacheError(f"No reader knows {type(cache).__name__}. Pass it to outsan.register.")
-    if "layers" in held:
-        pairs = [(layer.keys, layer.values) for layer in held["layers"]]
-    else:
-        pairs = list(zip(held["key_cache"], held["value_cache"], strict=True))
-    return tuple(pair if isinstance(pair[0], torch.Tensor) and pair[0].numel() else () for pair in pairs)
-
-
 def to_legacy(cache: Any) -> tuple[Any, ...]:
-    """Copy what a cache holds into a tuple with one entry a layer."""
-    entries = cache if isinstance(cache, tuple) else read(cache)
-    with torch.inference_mode(False):
-        return tuple(
-            tuple(t.detach().clone(memory_format=torch.contiguous_format) for t in entry) for entry in entries
+    """Copy what a cache holds into a tuple with one entry a layer.
+
+    An entry is `(key, value)`, each `(batch, heads, tokens, dim)`; `(key, value, cross_key, cross_value)`;
+    `(conv, state)`; `()` for a layer that holds nothing; or, for any other layer, a dict by name. Only written
+    tokens are there, oldest first and dequantized, and later generation does not change them.
+
+    Args:
+        cache: A cache of any supported version of transformers, or of a class registered with `cache=True`.
+            A tuple or list is copied in the layout that it has.
+
+    Raises:
+        UnsupportedCacheError: `cache` is not a cache, or holds tensors that outsan does not know how to read.
+    """
+    if is_cache(cache):
+        return entries.copied(read(cache))
+    if isinstance(cache, (tuple, list)):
+        return entries.copied(cache)
+    if cache is None:
+        raise UnsupportedCacheError("The cache is None. Call the model with use_cache=True.")
+    raise UnsupportedCacheError(
+        f"A {type(cache).__name__} is not a cache that outsan knows. Pass the cache field of the model's "
+        "output, or give this class a converter with outsan.register(cls, convert, cache=True)."
+    )
+
+
+def read(cache: Any) -> tuple[Any, ...]:
+    """The legacy tuple of a cache object, uncopied: its tensors may be the cache's own, or views of them."""
+    registration = registry.lookup(type(cache))
+    if registration is None:
+        return tuple(entries.pack(parts) for parts in _layers(cache))
+    legacy = registration.convert(cache)
+    if not isinstance(legacy, (tuple, list)):
+        raise UnsupportedCacheError(
+            f"The converter for {type(cache).__name__} returned a {type(legacy).__name__}. "
+            "With cache=True it must return a tuple with one entry a layer."
         )
+    return tuple(legacy)
+
+
+def _layers(owner: Any) -> list[Parts]:
+    cache = Inventory(owner, type(owner).__name__)
+    found = [reader(cache) for attribute, reader in CACHE_READERS.items() if attribute in cache]
+    if "self_attention_cache" in cache:
+        cross = _half(cache, "cross_attention_cache")
+        # On 4.54 and 4.55 the pair has an unused layer of its own, which must not count as one.
+        found = [layers for layers in found if any(layers)]
+        found.append(_half(cache, "self_attention_cache"))
+        found.append([{f"cross_{name}": part for name, part in parts.items()} for parts in cross])
+    cache.close()
+    if not found:
+        raise cache.refusal("has none of the attributes in which outsan knows a cache to keep its tensors")
+
+    layers = []
+    for index, shares in enumerate(zip_longest(*found, fillvalue={})):
+        parts = {name: part for share in shares for name, part in share.items()}
+        if len(parts) < sum(len(share) for share in shares):
+            raise cache.refusal(f"holds the same part of layer {index} in two attributes")
+        layers.append(parts)
+    return layers
+
+
+def _half(cache: Inventory, attribute: str) -> list[Parts]:
+    """One of an encoder-decoder's two caches, which may be of a registered class."""
+    layers = []
+    for entry in read(cache.claim(attribute)):
+        parts = entries.unpack(entry)
+        if parts is None:
+            raise cache.refusal(f"has a cache in `{attribute}` whose entries are not in the legacy format")
+        layers.append(parts)
+    return layers

@@ -1,0 +1,82 @@
+"""The legacy format: how a layer's named parts become its entry, and back.
+
+Users store this format, so nothing here may change. docs/caches.md describes it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from outsan.errors import UnsupportedCacheError
+
+# What one layer holds, by name. A part is a tensor, or a tuple or dict of tensors.
+Parts = dict[str, Any]
+
+ATTENTION = ("key", "value")
+CROSS_ATTENTION = ("cross_key", "cross_value")
+RECURRENT = ("conv", "state")
+
+_FIRST = ATTENTION + CROSS_ATTENTION + RECURRENT
+
+
+def pack(parts: Parts) -> tuple[Any, ...] | Parts:
+    """A layer's entry: a tuple for the common kinds of layer, a dict for any other."""
+    names = [name for name in _FIRST if name in parts] + sorted(name for name in parts if name not in _FIRST)
+    values = tuple(parts[name] for name in names)
+    if not names or tuple(names) == _names_of(values):
+        return values
+    return {name: parts[name] for name in names}
+
+
+def unpack(entry: object) -> Parts | None:
+    """The parts of a layer's entry, or `None` if it is not in the format."""
+    if isinstance(entry, dict):
+        return dict(entry)
+    if not isinstance(entry, (tuple, list)):
+        return None
+    names = _names_of(tuple(entry))
+    return None if names is None else dict(zip(names, entry, strict=True))
+
+
+def _names_of(values: tuple[Any, ...]) -> tuple[str, ...] | None:
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return None
+    if len(values) in (0, 2, 4) and all(value.ndim == 4 for value in values):
+        return (ATTENTION + CROSS_ATTENTION)[: len(values)]
+    # The two kinds of pair are told apart by the first tensor: (batch, channels, kernel) for a convolution.
+    if len(values) == 2 and values[0].ndim == 3:
+        return RECURRENT
+    return None
+
+
+def tensors_in(part: Any) -> list[torch.Tensor]:
+    """Every tensor in a part, an entry or a legacy tuple."""
+    if isinstance(part, (tuple, list, dict)):
+        children = part.values() if isinstance(part, dict) else part
+        return [tensor for child in children for tensor in tensors_in(child)]
+    return [part] if isinstance(part, torch.Tensor) else []
+
+
+def copied(legacy: tuple[Any, ...] | list[Any]) -> tuple[Any, ...]:
+    """`legacy` with tensors that are detached, contiguous, no larger than they look, and writable."""
+    with torch.inference_mode(False):
+        return tuple(_copied(entry, str(index)) for index, entry in enumerate(legacy))
+
+
+def _copied(value: Any, path: str) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone(memory_format=torch.contiguous_format)
+    if isinstance(value, dict):
+        return {name: _copied(child, f"{path}.{name}") for name, child in value.items()}
+    if isinstance(value, (tuple, list)):
+        children = [_copied(child, f"{path}.{index}") for index, child in enumerate(value)]
+        return children if isinstance(value, list) else tuple(children)
+    # Reformer's own tuples have None for a layer without buckets.
+    if value is None:
+        return None
+    raise UnsupportedCacheError(
+        f"`{path}` of the cache is a {type(value).__name__}. A legacy cache holds tensors, in tuples, lists "
+        "and dicts. Pass the model's cache alone."
+    )

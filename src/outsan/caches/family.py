@@ -1,0 +1,97 @@
+"""What the installed transformers takes as a model's cache, judged by what the model's module defines."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from types import ModuleType
+from typing import Any
+
+# The mask builders that honour a window, from 4.53.
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
+
+
+def decoder_config(config: Any) -> Any:
+    """The part of a composite config that describes the model whose cache this is."""
+    for name in ("decoder", "decoder_config", "generator", "thinker_config", "text_config", "llm_config"):
+        inner = getattr(config, name, None)
+        if hasattr(inner, "model_type"):
+            return decoder_config(inner)
+    return config
+
+
+class Family:
+    """The code that will receive the cache. For a config with no model in sight, that is generic code."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = decoder_config(config)
+        self._outer = _modeling_module(config)
+        self._module = _modeling_module(self.config) or self._outer
+        self._names: dict[str, Any] = vars(self._module) if self._module else {}
+
+    @property
+    def is_remote(self) -> bool:
+        return self._module is not None and not self._module.__name__.startswith("transformers.")
+
+    @property
+    def local_class(self) -> type | None:
+        """The class of a model that has a cache of its own, as recurrent and mixed ones did up to 5.0."""
+        for name, value in self._names.items():
+            if isinstance(value, type) and name.endswith("Cache") and "Padding" not in name:
+                # MambaCache lived among the generic classes from 4.43 to 4.53.
+                if value.__module__ != "transformers.cache_utils" or name == "MambaCache":
+                    return value
+        return None
+
+    @property
+    def preallocated_class(self) -> type | None:
+        """From 4.42 to 4.52, Gemma2 and its like leave their window to the cache: a dynamic one ignores it."""
+        if any(name in self._names for name in _WINDOW_MASKS):
+            return None
+        if not str(getattr(self.config, "cache_implementation", None)).startswith("hybrid"):
+            return None
+        cls: type | None = self._names.get("HybridChunkedCache") or self._names.get("HybridCache")
+        return cls
+
+    @property
+    def masks_its_window(self) -> bool:
+        """Whether attention provably never looks at a token that has left the window.
+
+        Models that know neither the mask builders nor SlidingWindowCache look one token further back, or
+        ignore the window, depending on the attention kernel.
+        """
+        return any(name in self._names for name in (*_WINDOW_MASKS, "SlidingWindowCache"))
+
+    @property
+    def takes_tuples(self) -> bool:
+        from transformers import cache_utils
+
+        if not _takes_objects(self._module):
+            return True
+        # Up to 4.41, `generate` refuses an object unless the outer model vouches for it, and tuples always do.
+        return not _takes_objects(self._outer) and not hasattr(cache_utils, "EncoderDecoderCache")
+
+
+def _takes_objects(module: ModuleType | None) -> bool:
+    if module is None:
+        return True
+    names = vars(module)
+    # Up to 4.53 a model says so itself. Later, all do but the few that import no cache class.
+    flags = [getattr(cls, "_supports_cache_class", None) for cls in names.values() if isinstance(cls, type)]
+    if any(flag is not None for flag in flags):
+        return any(flags)
+    return any(name in names for name in ("Cache", "DynamicCache", "EncoderDecoderCache"))
+
+
+def _modeling_module(config: Any) -> ModuleType | None:
+    for cls in type(config).__mro__:
+        package, _, file = cls.__module__.rpartition(".")
+        name = cls.__module__.removesuffix(file) + file.replace("configuration_", "modeling_")
+        if not file.startswith("configuration_") or package == "transformers":
+            continue
+        # Remote code is never imported here: a model that can take the cache has been imported already.
+        if name in sys.modules:
+            return sys.modules[name]
+        if package.startswith("transformers.models.") and importlib.util.find_spec(name):
+            return importlib.import_module(name)
+    return None

@@ -1,0 +1,179 @@
+"""Checking a legacy cache against a model's config, and working out how many tokens it has seen."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from outsan.caches.entries import ATTENTION, CROSS_ATTENTION, Parts, tensors_in
+from outsan.errors import OutsanValueError
+
+_RECURRENT_KINDS = ("mamba", "linear_attention", "conv")
+_STATELESS_KINDS = ("mlp", "moe", "dummy")
+
+
+def misfit(index: int, found: str, expected: str) -> OutsanValueError:
+    return OutsanValueError(
+        f"Layer {index} of the cache {found}, but {expected}. Pass the config of the model that made the cache."
+    )
+
+
+def _setting(config: Any, *names: str) -> Any:
+    """The first of `names` that is set."""
+    return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+
+
+def layer_kinds(config: Any) -> list[str]:
+    """One word a layer, in the terms of `config.layer_types`, which older configs lack."""
+    kinds = _setting(config, "layer_types", "layers_block_type")
+    if kinds:
+        return list(kinds)
+    count = _setting(config, "decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers")
+    if count is None:
+        raise OutsanValueError(
+            f"{type(config).__name__} does not say how many layers the model has. Pass its decoder's config."
+        )
+    if hasattr(config, "state_size") or hasattr(config, "qk_dim_factor"):
+        return ["mamba"] * count
+    if _setting(config, "attention_chunk_size"):
+        return ["chunked_attention" if local else "full_attention" for local in config.no_rope_layers]
+    if not _setting(config, "sliding_window") or _setting(config, "use_sliding_window") is False:
+        return ["full_attention"] * count
+    # Every so many layers of a hybrid model attend to everything. Gemma2 has no setting for it.
+    hybrid = _setting(config, "cache_implementation") == "hybrid"
+    period = _setting(config, "sliding_window_pattern") or (2 if hybrid else count + 1)
+    return ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(count)]
+
+
+def _layer_config(config: Any, index: int) -> Any:
+    # On 5.27 a setting can differ between layers, and then cannot be read from the config itself.
+    per_layer = getattr(config, "per_layer_config", None)
+    return per_layer[index] if per_layer and index < len(per_layer) else config
+
+
+def window(config: Any, kind: str, index: int) -> int | None:
+    """How many tokens a layer attends to, the current one included, if that is limited."""
+    if "sliding" in kind or "compressed" in kind:
+        return _setting(_layer_config(config, index), "sliding_window")  # type: ignore[no-any-return]
+    if "chunked" in kind:
+        return int(config.attention_chunk_size)
+    return None
+
+
+def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
+    """`layers`, as many as the model has. Raises if one is missing or has the wrong kind or shape."""
+    kinds = layer_kinds(config)
+    for index in range(len(kinds), len(layers)):
+        if layers[index]:
+            raise misfit(index, "holds tensors", f"the config has {len(kinds)} layers")
+    layers = layers[: len(kinds)] + [{} for _ in range(len(layers), len(kinds))]
+    if not any(layers):
+        return layers
+
+    rows = len(tensors_in(layers)[0])
+    shared = len(kinds) - (_setting(config, "num_kv_shared_layers") or 0)
+    sharing = _setting(config, "kv_sharing_modes") or [None] * len(kinds)
+    for index, (parts, kind) in enumerate(zip(layers, kinds, strict=True)):
+        optional = index >= shared or sharing[index] == "reuse" or index in image_layers(config)
+        _check_kind(index, parts, kind, optional or kind in _STATELESS_KINDS)
+        _check_attention(index, parts, _layer_config(config, index))
+        for tensor in tensors_in(parts):
+            if len(tensor) != rows:
+                raise misfit(index, f"has a tensor of {len(tensor)} rows", f"the first layer has {rows}")
+    return layers
+
+
+def image_layers(config: Any) -> list[int]:
+    """Mllama's layers whose keys are those of the image, if there is one, and not of the tokens."""
+    return list(_setting(config, "cross_attention_layers") or ())
+
+
+def _check_kind(index: int, parts: Parts, kind: str, optional: bool) -> None:
+    attends = any(name in parts for name in ("key", "prefix_key", "hidden"))
+    recurs = "conv" in parts or "state" in parts
+    if kind in _RECURRENT_KINDS:
+        fits = recurs and not attends
+    elif kind.startswith("hybrid"):
+        fits = recurs and attends
+    else:
+        fits = attends or (optional and not parts)
+    if not fits:
+        raise misfit(index, f"holds {', '.join(parts) or 'nothing'}", f"in the config it is {kind!r}")
+
+
+def _check_attention(index: int, parts: Parts, config: Any) -> None:
+    for names in (ATTENTION, CROSS_ATTENTION):
+        key, value = (parts.get(name) for name in names)
+        if key is None and value is None:
+            continue
+        if not (
+            isinstance(key, torch.Tensor) and isinstance(value, torch.Tensor) and key.ndim == value.ndim == 4
+        ):
+            raise misfit(index, f"lacks a 4-d {' or '.join(names)}", "attention needs both")
+        found = f"has a {names[0]} of shape {tuple(key.shape)}"
+        if key.shape[2] != value.shape[2]:
+            raise misfit(index, found, f"its {names[1]} has {value.shape[2]} tokens")
+        heads, dims = _head_sizes(config)
+        if heads and key.shape[1] not in heads:
+            raise misfit(index, found, f"the config gives {' or '.join(map(str, sorted(heads)))} heads")
+        if dims and key.shape[3] not in dims:
+            raise misfit(index, found, f"the config's heads are {' or '.join(map(str, sorted(dims)))} wide")
+
+
+def _head_sizes(config: Any) -> tuple[set[int], set[int]]:
+    """The numbers of key heads, and their widths, that the config allows. Empty where it does not say.
+
+    Families name these as they please, and some have one size for each kind of layer.
+    """
+
+    def sizes(pattern: str) -> set[int]:
+        names = [name for name in (*vars(config), *config.attribute_map) if re.search(pattern, name)]
+        return {value for name in names if type(value := getattr(config, name, None)) is int and value > 0}
+
+    # Latent attention caches every head on some versions, and a single compressed one on others.
+    if _setting(config, "kv_lora_rank"):
+        return set(), set()
+    query_heads = sizes(r"(^|_)n?heads?$")
+    heads = sizes(r"(key_value|kv)_(n_)?heads$|query_group|head_kv$") or query_heads
+    if _setting(config, "multi_query"):
+        heads = heads | {1}
+    dims = sizes(r"head_(dim|size)$|^(d_kv|dim_head|kv_channels)$")
+    if not _setting(config, "head_dim"):
+        dims |= {width // count for width in sizes(r"hidden_size$|^d_model$") for count in query_heads}
+    return heads, dims
+
+
+def tokens_seen(layers: list[Parts], config: Any, length: int | None) -> int:
+    """`length`, or the only value that it can have. Raises if a layer lacks tokens that the model needs."""
+    held = {
+        index: (_tokens(parts, "key"), _tokens(parts, "prefix_key"), window(config, kind, index))
+        for index, (parts, kind) in enumerate(zip(layers, layer_kinds(config), strict=True))
+        if ("key" in parts or "prefix_key" in parts) and index not in image_layers(config)
+    }
+    if length is None:
+        # A layer that has slid holds its window, or one token less, however many it has seen.
+        whole = [prefix + n for n, prefix, size in held.values() if size is None or n not in (size - 1, size)]
+        whole += [parts["hidden"].shape[1] for parts in layers if "hidden" in parts]
+        if not whole and any(layers):
+            raise OutsanValueError(
+                "No layer of this cache provably holds every token, so it does not tell how many the model has "
+                "seen. Pass length=, counting padding."
+            )
+        length = max(whole, default=0)
+    if length and not any(layers):
+        raise OutsanValueError(f"The cache is empty, but length is {length}. Pass the cache of those tokens.")
+    for index, (tokens, prefix, size) in held.items():
+        needed = length - prefix if size is None else min(length - prefix, size - 1)
+        if not needed <= tokens <= length - prefix:
+            raise OutsanValueError(
+                f"Layer {index} of the cache holds {prefix + tokens} tokens, but after {length} it should hold "
+                f"{prefix + needed}. Pass as length= the number of tokens that went through the model, padding "
+                "included; `generate` never feeds it the last one."
+            )
+    return length
+
+
+def _tokens(parts: Parts, name: str) -> int:
+    return int(parts[name].shape[2]) if name in parts else 0

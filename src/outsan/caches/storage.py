@@ -1,0 +1,68 @@
+"""Undoing the ways in which a cache stores tensors: placeholders, preallocation, quantization, offloading."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from outsan.caches.entries import Parts
+
+
+def is_empty(slot: Any) -> bool:
+    """An unused slot is `None`, `[]` or a tensor without elements, depending on the class and the version."""
+    if isinstance(slot, torch.Tensor):
+        return slot.numel() == 0
+    return slot is None or (isinstance(slot, (list, tuple, dict)) and len(slot) == 0)
+
+
+def filled(**slots: Any) -> Parts:
+    """Those of `slots` that hold something."""
+    return {name: slot for name, slot in slots.items() if not is_empty(slot)}
+
+
+def pair(key: Any, value: Any) -> Parts:
+    """Keys and values, which come together or not at all."""
+    return {} if is_empty(key) and is_empty(value) else {"key": key, "value": value}
+
+
+def written_rows(tensor: torch.Tensor) -> int:
+    """How far a preallocated tensor has been written along its last dimension but one.
+
+    Upstream counts the nonzero rows of the first example, and so misses padding, whose keys can be zero.
+    """
+    rows = tensor.detach().any(dim=-1).flatten(end_dim=-2).any(dim=0).nonzero()
+    return int(rows[-1]) + 1 if len(rows) else 0
+
+
+def trim_uncounted(layers: list[Parts]) -> None:
+    """Cut preallocated layers that keep no count of their tokens (up to 5.0) to what was written."""
+    rows = [max(written_rows(parts["key"]), written_rows(parts["value"])) for parts in layers]
+    # Trailing padding can be zero in the first layer, but has attended to something by the second.
+    seen = max(rows, default=0)
+    for parts, written in zip(layers, rows, strict=True):
+        key, value = parts.pop("key"), parts.pop("value")
+        if written:
+            parts.update(key=key[..., :seen, :], value=value[..., :seen, :])
+
+
+def dequantized(quantizer: Any, old: Any, recent: Any, order: torch.Tensor | None = None) -> torch.Tensor:
+    """All of a quantized layer's keys or values: the `old` ones, in the beams' `order`, then the `recent`."""
+    tensor: torch.Tensor = quantizer._dequantize(old)
+    if order is not None:
+        tensor = tensor.index_select(0, order.to(tensor.device))
+    return tensor if is_empty(recent) else torch.cat([tensor, recent], dim=-2)
+
+
+def fetch(parts: Parts, device: torch.device | str | int, order: torch.Tensor | None = None) -> None:
+    """Bring an offloaded layer back to the `device` that computes it, in the beams' `order`."""
+    device = torch.device(device)
+    # Layers come and go by asynchronous copies on a stream of their own, which may not have finished.
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize(device)
+    for name, part in parts.items():
+        if isinstance(part, torch.Tensor):
+            moved = part.to(device)
+            parts[name] = moved if order is None else moved.index_select(0, order.to(device))
+        elif isinstance(part, tuple):
+            parts[name] = tuple(item if is_empty(item) else item.to(device) for item in part)
