@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from outsan.errors import OutsanTypeError, OutsanValueError
-from outsan.testing import media
+from outsan.testing.audio import audio
 from outsan.testing.configs import parts, special_tokens
+from outsan.testing.images import pixels, with_images
 from outsan.testing.tasks import task_of
 
 
@@ -30,60 +31,69 @@ def example_batch(model: torch.nn.Module, *, rows: int = 2, length: int = 5) -> 
 
 
 def draw_batch(model: torch.nn.Module, rows: int, length: int, seed: int) -> dict[str, Any]:
+    """One of many batches like `example_batch`, chosen by `seed`."""
     for name, value in (("rows", rows), ("length", length)):
         if type(value) is not int or value < 1:
             raise OutsanValueError(f"{name} is {value!r}. Pass a positive int.")
     inner = _unwrap(model)
-    generator = torch.Generator().manual_seed(seed)
     task = task_of(inner)
-    accepted = inspect.signature(inner.forward).parameters
+    generator = torch.Generator().manual_seed(seed)
+    inputs = _inputs(inner, task, rows, length, generator)
+    labels = _labels(inner.config, task, inputs, rows, length, generator)
+    return {key: _place(value, inner) for key, value in (inputs | labels).items()}
 
-    def classes(count: int, *shape: int) -> torch.Tensor:
-        return torch.randint(count, shape, generator=generator)
 
-    def text() -> torch.Tensor:
-        ordinary = _ordinary_tokens(inner.config)
-        return ordinary[classes(len(ordinary), rows, length)]
+def _inputs(model: Any, task: str, rows: int, length: int, generator: torch.Generator) -> dict[str, Any]:
+    config = model.config
+    accepted = inspect.signature(model.forward).parameters
+    if task in ("image-classification", "detection"):
+        return {"pixel_values": pixels(getattr(config, "vision_config", config), rows, generator)}
+    if task == "speech" and "input_ids" not in accepted:
+        return audio(model, rows, length, generator)
 
-    batch: dict[str, Any]
-    if task == "speech":
-        batch = media.audio(inner, rows, length, generator) | {"labels": text()}
-    elif task in ("image-classification", "detection"):
-        batch = {"pixel_values": media.pixels(inner.config, rows, generator)}
-    else:
-        batch = {"input_ids": text()}
-        if task == "image-text":
-            batch = media.with_images(inner, batch["input_ids"], generator)
-        if "input_ids" in batch and "attention_mask" in accepted:
-            batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-
-    config = inner.config
-    if task in ("seq2seq", "image-text") and (config.is_encoder_decoder or "input_ids" not in batch):
-        batch["labels"] = text()
-    elif task in ("causal", "masked", "seq2seq", "image-text"):
-        ids = batch["input_ids"]
-        batch["labels"] = ids.masked_fill(~torch.isin(ids, _ordinary_tokens(config)), -100)
-    elif task == "token-classification":
-        batch["labels"] = classes(config.num_labels, rows, length)
-    elif task == "question-answering":
-        batch["start_positions"], batch["end_positions"] = classes(length, 2, rows).sort(dim=0).values
-    elif task == "detection":
-        # Boxes are (centre x, centre y, width, height) as fractions of the image; these lie inside it.
-        boxes = 0.25 + 0.25 * torch.rand(rows, length, 4, generator=generator)
-        batch["labels"] = [
-            {"class_labels": classes(config.num_labels, length), "boxes": row} for row in boxes
-        ]
-    elif config.problem_type == "multi_label_classification" if task != "speech" else False:
-        batch["labels"] = classes(2, rows, config.num_labels).float()
-    elif task != "speech" and (config.problem_type == "regression" or config.num_labels == 1):
-        batch["labels"] = torch.rand(rows, config.num_labels, generator=generator).squeeze(1)
-    elif task != "speech":
-        batch["labels"] = classes(config.num_labels, rows)
+    ids = _text(config, rows, length, generator)
     if task == "sequence-classification" and config.is_encoder_decoder:
-        batch["input_ids"][:, -1] = config.eos_token_id  # BART and T5 classify the state at this token.
-    if task in ("question-answering",) and config.is_encoder_decoder:
-        pass
-    return {key: _place(value, inner) for key, value in batch.items()}
+        ids[:, -1] = config.eos_token_id  # BART and T5 classify the state at this token.
+    # GIT counts as causal, but its loss skips as many positions as an image has.
+    has_images = task == "image-text" or config.model_type == "git"
+    batch = with_images(model, ids, generator) if has_images else {"input_ids": ids}
+    if "input_ids" in batch and "attention_mask" in accepted:
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    if "bbox" in accepted:
+        batch["bbox"] = torch.zeros(rows, length, 4, dtype=torch.long)
+    return batch
+
+
+def _labels(
+    config: Any, task: str, inputs: dict[str, Any], rows: int, length: int, generator: torch.Generator
+) -> dict[str, Any]:
+    def below(limit: int, *shape: int) -> torch.Tensor:
+        return torch.randint(limit, shape, generator=generator)
+
+    if task == "question-answering":
+        start, end = below(length, 2, rows).sort(dim=0).values
+        return {"start_positions": start, "end_positions": end}
+    if task == "token-classification":
+        return {"labels": below(config.num_labels, rows, length)}
+    if task == "detection":
+        # A box is its centre and its size, as fractions of the image. These lie inside it.
+        boxes = 0.25 + 0.25 * torch.rand(rows, length, 4, generator=generator)
+        return {"labels": [{"class_labels": below(config.num_labels, length), "boxes": row} for row in boxes]}
+    if task in ("sequence-classification", "image-classification"):
+        if config.problem_type == "multi_label_classification":
+            return {"labels": below(2, rows, config.num_labels).float()}
+        if config.problem_type == "regression" or config.num_labels == 1:
+            return {"labels": torch.rand(rows, config.num_labels, generator=generator).squeeze(1)}
+        return {"labels": below(config.num_labels, rows)}
+    if config.is_encoder_decoder or "input_ids" not in inputs:
+        return {"labels": _text(config, rows, length, generator)}
+    ids = inputs["input_ids"]
+    return {"labels": ids.masked_fill(~torch.isin(ids, _ordinary_tokens(config)), -100)}
+
+
+def _text(config: Any, rows: int, length: int, generator: torch.Generator) -> torch.Tensor:
+    ordinary = _ordinary_tokens(config)
+    return ordinary[torch.randint(len(ordinary), (rows, length), generator=generator)]
 
 
 def _unwrap(model: object) -> Any:

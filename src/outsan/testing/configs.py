@@ -13,12 +13,13 @@ from typing import Any
 
 from outsan.errors import OutsanValueError
 from outsan.testing import sizes
+from outsan.testing.layers import cut_layers
 from outsan.testing.overrides import DEFAULTS, TINY
 
 # These describe a checkpoint's weights, which a random model does not have.
 _OF_THE_CHECKPOINT = {"dtype", "torch_dtype", "quantization_config", "transformers_version"}
 _TOKEN_ID = re.compile(r".*(token_ids?|token_index|(pad|bos|eos|unk|mask)_index)")
-_LAYER_INDICES = re.compile(r".*(_layers|_indexes|_idxs|layers?_indices|block_indices|layer_ids)")
+_KEY_HEADS = re.compile(r".*(key_value_heads|kv_heads|head_kv|query_groups)")
 
 
 def default_config(model_type: str) -> Any:
@@ -41,6 +42,12 @@ def parts(config: Any) -> Iterator[Any]:
             yield from parts(value)
 
 
+def field(config: Any, *names: str, default: Any = None) -> Any:
+    """The first of the named fields that is set in the config, or in one nested in it."""
+    values = (_own(part, name) for name in names for part in parts(config))
+    return next((value for value in values if value is not None), default)
+
+
 def special_tokens(config: Any) -> set[int]:
     """The ids that any part of the config gives a meaning."""
     named = (value for part in parts(config) for key, value in vars(part).items() if _TOKEN_ID.fullmatch(key))
@@ -60,41 +67,33 @@ def shrink(config: Any, overrides: dict[str, Any]) -> Any:
 
 
 def _shrink(config: Any, overrides: dict[str, Any], moved: dict[int, int]) -> Any:
+    def tiny(key: str, value: Any) -> Any:
+        if not _TOKEN_ID.fullmatch(key):
+            return sizes.tiny(key, value)
+        return (
+            [moved.get(i, i) for i in value] if isinstance(value, (list, tuple)) else moved.get(value, value)
+        )
+
     cls = type(config)
     fields = {key: value for key, value in vars(config).items() if key not in _OF_THE_CHECKPOINT}
-    known = {key: value for key, value in TINY.get(config.model_type, {}).items() if hasattr(config, key)}
+    known = {key: value for key, value in TINY.get(config.model_type, {}).items() if key in fields}
     chosen = _merge(known, {config.attribute_map.get(key, key): value for key, value in overrides.items()})
-
-    def tiny(key: str, value: Any) -> Any:
-        if _TOKEN_ID.fullmatch(key):
-            return (
-                [moved.get(i, i) for i in value]
-                if isinstance(value, (list, tuple))
-                else moved.get(value, value)
-            )
-        return sizes.tiny(key, copy.deepcopy(value))
 
     arguments = {key: tiny(key, value) for key, value in _arguments(config, fields).items()}
     for key, value in fields.items():
         if _is_config(value) and isinstance(chosen.get(key, {}), dict):
+            # As a dict, which is the one form that every class takes, since config.json holds it.
             arguments[key] = _shrink(value, chosen.pop(key, {}), moved).to_dict()
-    arguments |= _layers(fields, chosen) | _related(config, fields, chosen) | chosen
+    arguments |= cut_layers(config, fields, chosen) | _related(config, fields, arguments | chosen) | chosen
     result = cls(**copy.deepcopy(arguments))
 
-    # A field left to the constructor is mostly derived from others, but can also be a large constant.
-    left = {key: value for key, value in vars(result).items() if key in fields and key not in arguments}
-    late = {key: tiny(key, left[key]) for key in _defaults(cls) if key in left and not _is_config(left[key])}
-    late = {
-        key: value for key, value in late.items() if value != left[key] and _is_same(left[key], fields[key])
-    }
-    if late:
+    # A field left to the constructor mostly follows others. One that has not moved is a constant.
+    left = _defaults(cls).keys() & fields.keys() - arguments.keys()
+    late = {key: tiny(key, fields[key]) for key in left if vars(result).get(key) == fields[key]}
+    if late := {key: value for key, value in late.items() if value != fields[key]}:
         result = cls(**copy.deepcopy(arguments | late))
     result.name_or_path = config.name_or_path  # Remote code is found through it.
     return result
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return bool(a == b)
 
 
 def _is_config(value: Any) -> bool:
@@ -103,87 +102,63 @@ def _is_config(value: Any) -> bool:
     return isinstance(value, transformers.PretrainedConfig)
 
 
+def _own(config: Any, name: str) -> Any:
+    """A field as stored. In 5.27, reading one that varies between layers as an attribute raises."""
+    return vars(config).get(config.attribute_map.get(name, name))
+
+
 def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
-    both = {
-        key for key in base.keys() & top.keys() if isinstance(base[key], dict) and isinstance(top[key], dict)
-    }
+    both = [key for key in top if isinstance(base.get(key), dict) and isinstance(top[key], dict)]
     return base | top | {key: _merge(base[key], top[key]) for key in both}
 
 
 def _defaults(cls: type) -> dict[str, Any]:
     """The named arguments of a config class and its bases, with their defaults."""
-    signatures = (
-        inspect.signature(vars(base)["__init__"]) for base in cls.__mro__[-2::-1] if "__init__" in vars(base)
-    )
-    return {name: parameter.default for each in signatures for name, parameter in each.parameters.items()}
+    constructors = [vars(base)["__init__"] for base in cls.__mro__[-2::-1] if "__init__" in vars(base)]
+    parameters = (each for init in constructors for each in inspect.signature(init).parameters.values())
+    return {parameter.name: parameter.default for parameter in parameters}
 
 
 def _arguments(config: Any, fields: dict[str, Any]) -> dict[str, Any]:
     """The arguments that rebuild `config`: its fields, less those that the constructor derives by itself."""
-    defaults = _defaults(type(config))
     flat = {key: value for key, value in fields.items() if not _is_config(value) and not key.startswith("_")}
-    # An argument can be stored under another name, which `attribute_map` gives.
-    stated = {key: default for key, default in defaults.items() if default is not None}
-    required = {key: getattr(config, key) for key in stated if config.attribute_map.get(key, key) in flat}
+    if "_out_indices" in fields:  # A backbone keeps this argument under a private name.
+        flat["out_indices"] = list(fields["_out_indices"] or ()) or None
+    stated = [key for key, default in _defaults(type(config)).items() if default is not None]
+    required = {key: _own(config, key) for key in stated if config.attribute_map.get(key, key) in flat}
     nested = {key: value.to_dict() for key, value in fields.items() if _is_config(value)}
     try:
         derived = vars(type(config)(**copy.deepcopy(required), **nested))
-    except Exception:  # The class insists on more, and each raises in its own way: pass everything.
+    except Exception:  # The class insists on more, and each class raises in its own way: pass everything.
         return flat
     return required | {
         key: value for key, value in flat.items() if key not in derived or derived[key] != value
     }
 
 
-def _layers(fields: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
-    """The number of layers, and the lists that describe them, cut to the first layer of each kind."""
-    name = next((key for key in fields if re.fullmatch(sizes.LAYER_COUNT, key)), None)
-    if name is None or type(fields[name]) is not int:
-        return {}
-    total = fields[name]
-    lists = {key: value for key, value in fields.items() if isinstance(value, (list, tuple)) and value}
-    per_layer = {key: value for key, value in lists.items() if len(value) == total > sizes.LAYERS}
-    per_layer = {key: value for key, value in per_layer.items() if list(value) != list(range(total))}
-    kinds = [
-        value
-        for value in per_layer.values()
-        if isinstance(value[0], str) or set(map(str, value)) == {"0", "1"}
-    ]
-    firsts = sorted({value.index(kind) for value in kinds for kind in value})
-    given = (len(value) for key, value in chosen.items() if key in per_layer and value)
-    count = chosen.get(name, next(given, max(len(firsts), min(total, sizes.LAYERS))))
-    kept = firsts if len(firsts) > 1 else range(total)
-    kept = [kept[i % len(kept)] for i in range(count)]
-
-    result: dict[str, Any] = {name: count}
-    for key, value in lists.items():
-        if key in per_layer and (len(set(map(str, value))) > 1 or key != "layer_types"):
-            result[key] = sizes.tiny(key, type(value)(value[i] for i in kept))
-        elif key in per_layer:
-            result[key] = None  # One kind only: derived again, so that overrides can bring in another.
-        elif _LAYER_INDICES.fullmatch(key) and all(type(i) is int for i in value):
-            result[key] = type(value)(range(count) if len(value) == total else [count - 1])
-    return result
-
-
-def _related(config: Any, fields: dict[str, Any], chosen: dict[str, Any]) -> dict[str, Any]:
+def _related(config: Any, fields: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """The fields whose tiny value depends on another field."""
     result: dict[str, Any] = {}
-    heads = getattr(config, "num_attention_heads", None)
+    heads_name = config.attribute_map.get("num_attention_heads", "num_attention_heads")
+    heads, few = fields.get(heads_name), arguments.get(heads_name)
     for key, value in fields.items():
-        if re.fullmatch(sizes.KEY_HEADS, key) and type(value) is int and type(heads) is int:
-            tiny = chosen.get(
-                config.attribute_map.get("num_attention_heads", "num_attention_heads"),
-                sizes.tiny("num_heads", heads),
-            )
-            result[key] = tiny if value >= heads else min(value, max(tiny // 2, 1))
+        if _KEY_HEADS.fullmatch(key) and type(value) is type(heads) is type(few) is int:
+            result[key] = few if value >= heads else min(value, max(few // 2, 1))
+        elif key in ("rope_parameters", "rope_scaling") and value:
+            result[key] = sizes.tiny_rope(value)
+        elif key.startswith("vision_feature_layer") and isinstance(value, (list, tuple)):
+            result[key] = [-1] * len(value)  # The projector's width follows their number.
+
     patch, image = fields.get("patch_size"), fields.get("image_size")
     if type(image) is int:
-        result["image_size"] = min(
-            image, 4 * patch if type(patch) is int and patch >= 8 and "depths" not in fields else 64
-        )
+        # Four patches a side, or enough pixels for a model of stages to halve them five times.
+        is_flat = type(patch) is int and patch >= 8 and "depths" not in fields
+        result["image_size"] = min(image, 4 * patch if is_flat else 64)
+    if fields.get("image_grid_pinpoints"):  # The sizes that an image is tiled to: here, one tile.
+        result["image_grid_pinpoints"] = [[arguments["vision_config"]["image_size"]] * 2]
+
     # Without these, batches cannot be padded, classified or decoded.
-    if "vocab_size" in fields and fields.get("pad_token_id") is None:
+    if ("vocab_size" in fields or "decoder" in fields) and fields.get("pad_token_id") is None:
         result["pad_token_id"] = 0
     if config.is_encoder_decoder and fields.get("decoder_start_token_id") is None:
         result["decoder_start_token_id"] = 0

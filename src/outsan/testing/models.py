@@ -50,6 +50,7 @@ def tiny_model(model_type_or_config: Any, task: str | None = None, **overrides: 
     if task == "causal" and "masked" in tasks.offers(config) and not config.is_encoder_decoder:
         overrides = {"is_decoder": True} | overrides
     tiny = shrink(config, overrides)
+    tiny.architectures = tiny.architectures or []  # Iterated where a task has several classes.
     with torch.random.fork_rng(devices=[]), _parameter_limit(tiny):
         torch.default_generator.manual_seed(0)  # torch.manual_seed would reseed the GPUs too.
         model = auto.from_config(tiny, attn_implementation=attention, trust_remote_code=tasks.is_remote(tiny))

@@ -15,12 +15,9 @@ LAYERS = 2
 VOCABULARY = 128
 WINDOW = 4
 
-LAYER_COUNT = r"(num_hidden_layers|num_layers|n_layers?)"
-KEY_HEADS = r".*(key_value_heads|kv_heads|head_kv|query_groups)"
-
 # The first pattern that matches a whole name gives that field's largest value. None leaves the field alone.
 _LIMITS: dict[str, int | None] = {
-    r".*(_ids?|token_index|kernel.*|patch_dim|input_dim|_bins|num_channels)|visual_feat_dim": None,
+    r".*(_ids?|token_index|kernel.*|patch_dim|input_dim|_bins|num_channels)|visual_feat_dim|encode_proj_layers": None,
     r".*vocab(_size.*)?|(codebook|num_embeddings|num_hash_buckets)(_size)?": VOCABULARY,
     r"(max_position_embeddings|n_positions|n_ctx|max_seq_len|seq_length|context_length)": 512,
     # Layers: a period of two with the rarer kind second leaves one of each kind.
@@ -36,7 +33,7 @@ _LIMITS: dict[str, int | None] = {
     r".*(num|routed|local)_experts|zero_expert_num": 4,
     # Attention.
     r"(sliding_window|attention_window)(_size)?|attention_chunk_size|local_attention|local_radius": WINDOW,
-    r"(mamba_)?chunk_size|index_topk": 4,
+    r"(mamba_)?chunk_size|index_topk|index_kpool": 4,
     r"mamba_(n|num)_heads": 2 * HEADS,  # A state-space layer is twice as wide as the model.
     r"index(er)?_head_dim": 2 * HEAD_WIDTH,  # It holds a rotary part and more.
     r".*(head_?dim|d_head|dim_head|head_size|d_state|state_size)|d_kv|kv_channels": HEAD_WIDTH,
@@ -45,11 +42,12 @@ _LIMITS: dict[str, int | None] = {
     # Widths.
     r".*(intermediate|ffn|feed_?forward).*(size|dim|mlp)|d_ff|dff|dim_ff|[dn]_inner|mlp_dim": 2 * WIDTH,
     r"mamba_d_ssm": 2 * WIDTH,
-    r".*(hidden_size|embed_dim|channels).*|.*(dim|rank|width)|d_model|n_embd|d_latents|num_filters": WIDTH,
+    r".*(hidden_size|embed_dim|channels).*|.*(dims?|rank|width)|d_model|n_embd|d_latents|num_filters": WIDTH,
     r".*(embedding|emb|proj|projection|output|bottleneck|head|input)_size": WIDTH,
     r"num_queries|two_stage_num_proposals|num_detection_tokens|num_denoising": 6,
-    r"num_query_tokens|resampler_n_latents|num_latents": 4,
+    r"num_query_tokens|resampler_n_latents|num_latents|latent_query_num|mm_tokens_per_image": 4,
     r"max_source_positions": 64,
+    r"image_seq_length|num_image_tokens": 16,
     r"num_conv_pos_embeddings": 16,
 }
 
@@ -65,3 +63,17 @@ def tiny(name: str, value: Any) -> Any:
         return value
     # Three heads are few enough, but do not divide the width.
     return limit if value == 3 and re.fullmatch(r".*_heads?", name) else min(value, limit)
+
+
+def tiny_rope(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Rotary parameters, with the lists that hold an entry for each frequency cut to a tiny head's."""
+    pairs = int(HEAD_WIDTH * parameters.get("partial_rotary_factor", 1)) // 2
+    result = {
+        key: tiny_rope(value) if isinstance(value, dict) else value for key, value in parameters.items()
+    }
+    for key in result.keys() & {"short_factor", "long_factor"}:
+        result[key] = result[key][:pairs]
+    if "mrope_section" in result:  # The frequencies for time, height and width.
+        others = len(result["mrope_section"]) - 1
+        result["mrope_section"] = [pairs // (others + 1)] * others + [pairs - pairs // (others + 1) * others]
+    return result
