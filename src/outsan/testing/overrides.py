@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from outsan.testing.sizes import HEADS, WIDTH
+from outsan.testing.sizes import HEAD_WIDTH, HEADS, WIDTH
 
 _RESNET = {"model_type": "resnet", "out_features": ["stage4"]}
 # By default DETR and its kin download a backbone through timm.
@@ -28,6 +28,7 @@ _COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope
 # They are not applied to a config that the caller passes.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [9]},
+    "blt": {"use_cache": False},
     "bert-generation": {"is_decoder": True},
     "blip-2": {"image_token_index": 50265},
     "cohere_compass": {"text_config": _COMPASS},
@@ -87,6 +88,8 @@ TINY: dict[str, dict[str, Any]] = {
     "qwen2_5_omni_text": _MROPE,
     "qwen2_vl": _MROPE,
     "qwen2_vl_text": _MROPE,
+    "vibevoice_acoustic_tokenizer": {"num_filters": 2},
+    "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "bit": {"num_groups": 2},
     "cvt": {"depth": [1, 2, 3]},
     "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
