@@ -25,5 +25,9 @@ class StructureMismatchError(OutsanValueError):
     """Two batches, or two ranks, hold values that cannot be joined."""
 
 
+class SpillError(OutsanError, OSError):
+    """Predictions cannot be written to the spill folder."""
+
+
 class OutsanWarning(UserWarning):
     """A result differs from what the caller may expect: a value was dropped, or rows are repeated."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
+import torch
+
 from outsan.errors import OutsanTypeError, OutsanValueError
 
 Convert = TypeVar("Convert", bound=Callable[[Any], Any])
@@ -48,7 +50,7 @@ def register(cls: type, convert: Callable[[Any], Any] | None = None, *, cache: b
     """
     if not isinstance(cls, type):
         raise OutsanTypeError(f"register takes a class, not a {type(cls).__name__}. Pass type(obj).")
-    if cls in (dict, tuple, list, type(None), object):
+    if cls in (torch.Tensor, dict, tuple, list, type(None), object):
         raise OutsanValueError(
             f"{cls.__name__} cannot be registered, as it would change the meaning of every output. "
             "Register a subclass of your own."

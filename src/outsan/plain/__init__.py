@@ -1,0 +1,1 @@
+"""Turning any output into plain nested tensors."""

@@ -1,0 +1,73 @@
+"""Makes the tensors of a plain value: copies, moves and ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsan.errors import OutsanValueError
+from outsan.plain.nodes import compiling
+
+Device = torch.device | str | int
+
+
+def parse_device(device: Device) -> torch.device:
+    """Validate a `device` argument."""
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise OutsanValueError(f"device is {device!r}. Pass a device such as 'cpu' or 'cuda:0'.") from error
+
+
+def transfer(tensors: list[Tensor], *, copy: bool, detach: bool, device: torch.device | None) -> list[Tensor]:
+    """Move `tensors`, copy them, or both in one step."""
+    if not copy:
+        return [(tensor.detach() if detach else tensor).to(device) for tensor in tensors]
+    # A copy made in inference mode could never be changed in place or used for training afterwards.
+    inference = not compiling() and torch.is_inference_mode_enabled()
+    with torch.inference_mode(False) if inference else nullcontext(), torch.set_grad_enabled(not detach):
+        if device is None and _can_clone_together(tensors):
+            return list(torch._foreach_clone(tensors, memory_format=torch.contiguous_format))
+        return [
+            tensor.to(device or tensor.device, copy=True, memory_format=_format(tensor)) for tensor in tensors
+        ]
+
+
+def _format(tensor: Tensor) -> torch.memory_format:
+    dense = tensor.layout is torch.strided and not tensor.is_nested
+    return torch.contiguous_format if dense else torch.preserve_format
+
+
+def _can_clone_together(tensors: list[Tensor]) -> bool:
+    if len(tensors) < 8 or not hasattr(torch, "_foreach_clone"):  # torch 2.2 and 2.5 lack it.
+        return False
+    return not any([tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors])  # noqa: C419
+
+
+def arange(numbers: range, *, beside: Any) -> Tensor:
+    """`numbers` as a tensor, on the device of the first tensor in `beside`."""
+    # torch.arange finds its length in floating point, and refuses an empty range that runs backwards.
+    return torch.arange(len(numbers), device=_first_device(beside)) * numbers.step + numbers.start
+
+
+def _first_device(output: Any) -> torch.device:
+    # This looks only where it can without converting, since the output may hold parts that are excluded.
+    pending, seen = [output], {}
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Tensor):
+            return value.device
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, Mapping):
+            pending += reversed(list(value.values()))
+        elif isinstance(value, (tuple, list)):
+            pending += reversed(value)
+        elif hasattr(type(value), "__dataclass_fields__"):
+            pending += [getattr(value, name, None) for name in reversed(value.__dataclass_fields__)]
+    return torch.device("cpu")
