@@ -2,13 +2,13 @@
 
 import os
 import subprocess
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import nox
 
 ROOT = Path(__file__).parent.parent
+TABLE = ROOT / "matrix" / "cells.toml"
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,13 @@ class Cell:
         return [f"{package}=={getattr(self, package)}" for package in ("transformers", "accelerate", "peft")]
 
 
+def read_releases():
+    """For each release of transformers, the accelerate to install beside it."""
+    return nox.project.load_toml(TABLE)["releases"]
+
+
 def read_cells():
-    data = nox.project.load_toml(ROOT / "matrix" / "cells.toml")
+    data = nox.project.load_toml(TABLE)
     return {name: Cell(name, **data["defaults"] | fields) for name, fields in data["cells"].items()}
 
 
@@ -41,9 +46,11 @@ def link_torch(session, version):
     python = Path(session.bin, "python")
     shared = ROOT / ".nox" / f"torch-{version}-{_ask(python, 'sys.implementation.cache_tag')}"
     if not (shared / "installed").exists():
-        # pip, as it follows the user's pip settings, which is how a CPU build gets chosen.
-        command = ["-m", "pip", "--python", python, "install", "-q", "--upgrade", "--target", shared]
-        session.run_install(sys.executable, *command, f"torch=={version}", external=True)
+        # pip, as it follows the user's pip settings, which is how a CPU build gets chosen. The session's
+        # own, as an older one may not run on its Python.
+        session.install("-q", "pip")
+        command = ["python", "-m", "pip", "install", "-q", "--upgrade", "--target", os.fspath(shared)]
+        session.run_install(*command, f"torch=={version}")
         (shared / "installed").touch()
     Path(_ask(python, "sysconfig.get_path('purelib')"), "shared-torch.pth").write_text(f"{shared}\n")
 

@@ -18,7 +18,7 @@ def audio(model: Any, rows: int, length: int, generator: torch.Generator) -> dic
     # CTC needs a blank between repeated tokens, and SpecAugment masks ten frames at a time.
     frames = 2 * length + 12
     strides = field(config, "conv_stride")
-    if strides or "input_features" not in accepted:
+    if "input_features" not in accepted or (strides and model.main_input_name != "input_features"):
         name = "input_values"
         values = torch.randn(rows, (frames + 1) * math.prod(strides or [320]), generator=generator)
     else:

@@ -83,7 +83,7 @@ def _shrink(config: Any, overrides: dict[str, Any], moved: dict[int, int]) -> An
     for key, value in fields.items():
         if _is_config(value) and isinstance(chosen.get(key, {}), dict):
             # As a dict, which is the one form that every class takes, since config.json holds it.
-            arguments[key] = _shrink(value, chosen.pop(key, {}), moved).to_dict()
+            arguments[key] = _shrink(value, chosen.pop(key, {}), moved).to_diff_dict()
     arguments |= cut_layers(config, fields, chosen) | _related(config, fields, arguments | chosen) | chosen
     result = cls(**copy.deepcopy(arguments))
 
@@ -126,7 +126,7 @@ def _arguments(config: Any, fields: dict[str, Any]) -> dict[str, Any]:
         flat["out_indices"] = list(fields["_out_indices"] or ()) or None
     stated = [key for key, default in _defaults(type(config)).items() if default is not None]
     required = {key: _own(config, key) for key in stated if config.attribute_map.get(key, key) in flat}
-    nested = {key: value.to_dict() for key, value in fields.items() if _is_config(value)}
+    nested = {key: value.to_diff_dict() for key, value in fields.items() if _is_config(value)}
     try:
         derived = vars(type(config)(**copy.deepcopy(required), **nested))
     except Exception:  # The class insists on more, and each class raises in its own way: pass everything.
@@ -157,6 +157,8 @@ def _related(config: Any, fields: dict[str, Any], arguments: dict[str, Any]) -> 
     if fields.get("image_grid_pinpoints"):  # The sizes that an image is tiled to: here, one tile.
         result["image_grid_pinpoints"] = [[arguments["vision_config"]["image_size"]] * 2]
 
+    if "use_mamba_kernels" in fields:  # They need CUDA, and Jamba in 4.x raises where they are missing.
+        result["use_mamba_kernels"] = False
     # Without these, batches cannot be padded, classified or decoded.
     if ("vocab_size" in fields or "decoder" in fields) and fields.get("pad_token_id") is None:
         result["pad_token_id"] = 0

@@ -30,7 +30,7 @@ def with_images(model: Any, ids: torch.Tensor, generator: torch.Generator) -> di
     accepted = inspect.signature(model.forward).parameters
     vision = field(config, "vision_config", "encoder", default=config)
     # Gemma 4 has no vision part unless its config asks for one.
-    if config.model_type in TEXT_ONLY or getattr(config, "vision_config", config) is None:
+    if config.model_type in TEXT_ONLY or (vision is config and hasattr(config, "vision_config")):
         return {"input_ids": ids}
     batch, patches = _layout(config, vision, accepted, rows, generator)
     if "input_ids" not in accepted:

@@ -17,7 +17,8 @@ WINDOW = 4
 
 # The first pattern that matches a whole name gives that field's largest value. None leaves the field alone.
 _LIMITS: dict[str, int | None] = {
-    r".*(_ids?|token_index|kernel.*|patch_dim|input_dim|_bins|num_channels)|visual_feat_dim|encode_proj_layers": None,
+    r".*(_ids?|token_index|kernel.*|patch_dim|input_dim|_bins|num_channels)": None,
+    r"visual_feat_dim|encode_proj_layers": None,
     r".*vocab(_size.*)?|(codebook|num_embeddings|num_hash_buckets)(_size)?": VOCABULARY,
     r"(max_position_embeddings|n_positions|n_ctx|max_seq_len|seq_length|context_length)": 512,
     # Layers: a period of two with the rarer kind second leaves one of each kind.

@@ -76,6 +76,8 @@ def choose(config: Any, task: str | None) -> tuple[str, Any]:
 def task_of(model: Any) -> str:
     """The task of a transformers model, or of the class that it derives from."""
     found = offers(model.config)
+    # Where one class does several tasks, the fuller inputs are the better example.
+    found = dict(sorted(found.items(), key=lambda item: item[0] != "image-text"))
     for cls in type(model).__mro__:
         for task, (_, names) in found.items():
             if cls.__name__ in names:

@@ -1,0 +1,64 @@
+"""What results should be, worked out from a model's own outputs. It shares no code with outsan."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+CACHE_FIELDS = {"past_key_values", "cache", "cache_params", "mems", "state", "past_buckets_states"}
+
+
+class Wrong(AssertionError):
+    """A result came without an error, and differs from the model's."""
+
+
+def leaves(value, path=""):
+    """Every number in `value` outside caches, as (path, array) in order."""
+    if isinstance(value, Mapping):
+        items = [(key, item) for key, item in value.items() if key not in CACHE_FIELDS]
+    elif isinstance(value, (tuple, list)):
+        items = enumerate(value)
+    elif value is None or type(value).__name__.endswith("Cache"):
+        return []
+    else:
+        return [(path, np.array(value.detach().numpy() if torch.is_tensor(value) else value))]
+    return [leaf for key, item in items for leaf in leaves(item, f"{path}.{key}" if path else str(key))]
+
+
+def joined(batches):
+    """The leaves of several batches as one set, padded with -100 at the end of every later dimension."""
+    result = []
+    for same in zip(*map(leaves, batches), strict=True):
+        arrays = [np.atleast_1d(array) for _, array in same]
+        shape = np.max([array.shape for array in arrays], axis=0)
+        fill = 0 if arrays[0].dtype.kind in "bu" else -100
+        widths = [[(0, 0), *((0, more) for more in (shape - array.shape)[1:])] for array in arrays]
+        padded = [
+            np.pad(array, width, constant_values=fill) for array, width in zip(arrays, widths, strict=True)
+        ]
+        result.append((same[0][0], np.concatenate(padded)))
+    return result
+
+
+def _difference(found, expected):
+    if found.shape != expected.shape:
+        return f"has shape {found.shape}, not {expected.shape}"
+    if found.dtype != expected.dtype:
+        return f"has dtype {found.dtype}, not {expected.dtype}"
+    return None if np.array_equal(found, expected, equal_nan=True) else "has other values"
+
+
+def assert_same(found, expected):
+    """The two lists of leaves hold the same arrays, bit for bit, in the same order."""
+    for (_, array), (path, right) in zip(found, expected, strict=False):
+        if difference := _difference(array, right):
+            raise Wrong(f"{path} {difference}")
+    if len(found) != len(expected):
+        raise Wrong(f"{len(found)} arrays, not {len(expected)}")
+
+
+def assert_among(found, expected):
+    """Each expected array is among those found. Stock gets this easier test, as it may deliver caches too."""
+    for path, right in expected:
+        if all(_difference(array, right) for _, array in found):
+            raise Wrong(f"{path} is missing or altered")

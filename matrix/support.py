@@ -1,0 +1,1 @@
+"""The page docs/support.md, made from the results of real runs."""

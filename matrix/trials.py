@@ -1,0 +1,184 @@
+"""The trials that one architecture goes through: alone, under stock transformers, and with outsan."""
+
+import contextlib
+import copy
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import transformers
+
+import outsan
+from matrix import oracle
+from outsan.testing import assert_plain, example_batch, tiny_model
+from outsan.testing.configs import parts
+
+# Five rows in batches of two. The lengths lie on both sides of a tiny model's sliding window.
+SHAPES = [(2, 5), (2, 8), (1, 3)]
+LABELS = ("labels", "start_positions", "end_positions")
+
+
+def examine(model_type, task):
+    """One entry of the results. In it, a step holds None where it passed, and otherwise what went wrong."""
+    entry = {"trials": {}}
+    with attempt(entry, "build"):
+        model = tiny_model(model_type, task)
+        batches = [example_batch(model, rows=rows, length=length) for rows, length in SHAPES]
+        # Some models draw random numbers even in evaluation, as Reformer does for its hashes.
+        model.register_forward_pre_hook(_reseed)
+        with torch.no_grad():
+            loss = model(**copy.deepcopy(batches[0]))["loss"]
+        assert loss.isfinite().all(), "the loss is not finite"
+    if entry["build"]:
+        return entry
+
+    trials = entry["trials"]
+    inputs = {key: value for key, value in batches[0].items() if key not in LABELS}
+    if task == "image-text":
+        entry["images"] = any(value.is_floating_point() for value in inputs.values())
+    trials["forward"] = forward(model, batches[0])
+    if task in ("causal", "seq2seq", "image-text", "speech") and _generates(model):
+        trials["generate"] = generate(model, inputs)
+    with_check = task in ("causal", "seq2seq")
+    trials["predict"] = predict(model, batches, with_check)
+    for config in parts(model.config):
+        config.output_attentions = config.output_hidden_states = True
+    trials["predict-all"] = predict(model, batches, with_check, with_cache=True)
+    if with_check:
+        with attempt(entry, "train"):
+            for batch in batches:
+                model.train()(**copy.deepcopy(batch))["loss"].backward()
+    return entry
+
+
+@contextlib.contextmanager
+def attempt(record, step):
+    """Write how the block went into `record[step]`."""
+    record[step] = None
+    try:
+        yield
+    except Exception as error:
+        print(f"--- {step}", traceback.format_exc(), sep="\n", file=sys.stderr)
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if "/torch/" not in frame.filename
+        ]
+        message = " ".join(str(error).split())[:300]
+        record[step] = (
+            f"{type(error).__name__}: {message} ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
+        )
+
+
+def forward(model, batch):
+    trial = {}
+    with attempt(trial, "alone"), torch.no_grad():
+        output = model(**copy.deepcopy(batch))
+    if not trial["alone"]:
+        _sanitize(trial, output)
+    return trial
+
+
+def generate(model, inputs):
+    trial = {}
+    options = {
+        "max_new_tokens": 3,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_scores": True,
+    }
+    with attempt(trial, "alone"):
+        output = model.generate(**copy.deepcopy(inputs), **options)
+    if not trial["alone"]:
+        _sanitize(trial, output)
+    return trial
+
+
+def _sanitize(trial, output):
+    expected = oracle.leaves(output)
+    fields = output.items() if isinstance(output, dict) else ()
+    caches = [value for key, value in fields if key in oracle.CACHE_FIELDS]
+    trial["caches"] = [kind for cache in caches for kind in _kinds(cache)]
+    with attempt(trial, "outsan"):
+        plain = outsan.sanitize(output)
+        assert_plain(plain)
+        oracle.assert_same(oracle.leaves(plain), expected)
+        if caches:
+            assert not oracle.CACHE_FIELDS & set(plain), "the cache was not dropped"
+            legacy = outsan.sanitize(output, cache="legacy")
+            assert_plain(legacy)
+            assert oracle.CACHE_FIELDS & set(legacy), "the cache was not kept"
+
+
+def _kinds(cache):
+    """The names of a cache's class and of its layers' classes."""
+    return sorted({type(part).__name__ for part in (cache, *getattr(cache, "layers", ()))})
+
+
+def predict(model, batches, with_check, with_cache=False):
+    trial = {}
+    with attempt(trial, "alone"), torch.no_grad(), _trainer(model, batches, with_cache):
+        outputs = [model(**copy.deepcopy(batch)) for batch in batches]
+    if trial["alone"]:
+        return trial
+
+    def compare(result, assertion):
+        ignored = {"loss", *getattr(model.config, "keys_to_ignore_at_inference", ())}
+        fields = [{key: value for key, value in output.items() if key not in ignored} for output in outputs]
+        assertion(oracle.leaves(result.predictions), oracle.joined(fields))
+        assertion(oracle.leaves(result.label_ids), _labels(batches))
+
+    with _trainer(model, batches, with_cache) as trainer:
+        if with_check:
+            with attempt(trial, "check"):
+                findings = outsan.check(trainer).findings
+                trial["errors"] = sorted({each.code for each in findings if each.severity == "error"})
+        with attempt(trial, "stock"):
+            compare(trainer.predict(trainer.eval_dataset), oracle.assert_among)
+    with _trainer(model, batches, with_cache) as trainer, attempt(trial, "outsan"):
+        compare(outsan.patch(trainer).predict(trainer.eval_dataset), oracle.assert_same)
+    return trial
+
+
+def _labels(batches):
+    if isinstance(batches[0].get("labels"), list):  # Detection: a dict for each image, and no padding.
+        return oracle.leaves([labels for batch in batches for labels in batch["labels"]], "labels")
+    return oracle.joined([{key: batch[key] for key in LABELS if key in batch} for batch in batches])
+
+
+@contextlib.contextmanager
+def _trainer(model, batches, with_cache):
+    """A trainer whose data are row numbers, which its collator turns into the ready batches."""
+
+    def collate(rows):
+        return copy.deepcopy(batches[-1] if len(rows) == 1 else batches[min(rows) // 2 % 2])
+
+    use_cache = vars(model.config).get("use_cache")
+    rows = list(range(sum(count for count, _ in SHAPES)))
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=2,
+            per_device_eval_batch_size=2,
+            label_names=[key for key in LABELS if key in batches[0]],
+            remove_unused_columns=False,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(
+            model, arguments, collate, train_dataset=rows, eval_dataset=rows, compute_metrics=lambda _: {}
+        )
+        if with_cache and use_cache:
+            model.config.use_cache = True  # The 5.x Trainer turns it off.
+        yield trainer
+    if use_cache is not None:
+        model.config.use_cache = use_cache
+
+
+def _generates(model):
+    return model.can_generate() and not type(model).__name__.endswith("CTC")
+
+
+def _reseed(module, arguments):
+    torch.default_generator.manual_seed(0)
