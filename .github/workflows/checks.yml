@@ -1,0 +1,26 @@
+name: Checks
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+  workflow_call:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: checks-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  lint:
+    uses: ./.github/workflows/nox.yml
+    with:
+      session: lint
+
+  cells:
+    uses: ./.github/workflows/cells.yml
+    with:
+      session: matrix
+      arguments: -n auto
