@@ -1,0 +1,57 @@
+"""A report in the forms that CI systems read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from xml.etree import ElementTree
+
+from outsan.checks.report import Finding, Report, printable
+
+
+def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
+    """JUnit XML with one test case for each of `codes`."""
+    suite = ElementTree.Element("testsuite", name="outsan", tests=str(len(codes)), errors="0")
+    for code in codes:
+        case = ElementTree.SubElement(suite, "testcase", classname="outsan", name=code)
+        found = [finding for finding in report.findings if finding.code == code]
+        text = "\n\n".join(map(_details, found))
+        if failing := next(filter(fails, found), None):
+            ElementTree.SubElement(case, "failure", message=printable(failing.message)).text = text
+        elif found:
+            ElementTree.SubElement(case, "system-out").text = text
+        elif code in report.skipped:
+            ElementTree.SubElement(case, "skipped", message=printable(report.skipped[code]))
+    suite.set("failures", str(len(suite.findall("*/failure"))))
+    suite.set("skipped", str(len(suite.findall("*/skipped"))))
+    suites = ElementTree.Element("testsuites")
+    suites.append(suite)
+    ElementTree.indent(suites)
+    document: bytes = ElementTree.tostring(suites, encoding="us-ascii", xml_declaration=True)
+    return document.decode()
+
+
+def github(report: Report) -> str:
+    """Workflow commands, which GitHub shows as annotations on the user's lines."""
+    commands = [
+        _command(f.severity, _details(f), title=f"outsan {f.code}", file=printable(f.file or ""), line=f.line)
+        for f in report.findings
+    ]
+    commands += [
+        _command("notice", printable(reason), title=f"outsan skipped {code}")
+        for code, reason in report.skipped.items()
+    ]
+    return "\n".join(commands)
+
+
+def _details(finding: Finding) -> str:
+    place = f"{finding.path}: " if finding.path else ""
+    return "\n".join(map(printable, [place + finding.message, "Fix:", *finding.fix.split("\n")]))
+
+
+def _command(kind: str, text: str, **properties: object) -> str:
+    def escape(value: object, special: str) -> str:
+        return str(value).translate({ord(char): f"%{ord(char):02X}" for char in special})
+
+    in_text, in_property = "%\r\n", "%\r\n:,"
+    listed = ",".join(f"{key}={escape(value, in_property)}" for key, value in properties.items() if value)
+    return f"::{kind} {listed}::{escape(text, in_text)}"

@@ -1,0 +1,112 @@
+"""What a check found, for people and for programs."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from outsan.errors import OutsanError
+
+CODES = (
+    "unsupported-output",
+    "ragged-output",
+    "non-batch-output",
+    "generate-dtype",
+    "eval-step",
+    "eval-memory",
+    "train-step",
+    "unset-attribute",
+    "ddp-buffer",
+    "input-mutated",
+)
+JSON_FORMAT = 1
+
+
+class Skipped(Exception):
+    """A check cannot run. The argument says why."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that would go wrong.
+
+    Attributes:
+        code: The kind, such as `"ragged-output"`. docs/findings.md has an entry for each.
+        severity: `"error"` where the run would fail, `"warning"` where it would mislead or might fail.
+        path: The place in the output, the batch or the model, joined by dots. Empty for the whole.
+        message: What happens there.
+        fix: Python to paste, or a comment where the cure is an edit to the user's own code.
+        file: The user's source file that is involved, if there is one.
+        line: The line in that file.
+    """
+
+    code: str
+    severity: Literal["error", "warning"]
+    path: str
+    message: str
+    fix: str
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `check`. Print it to read it.
+
+    Attributes:
+        findings: Errors first.
+        skipped: The reason, by code, for each check that could not run. These have not passed.
+    """
+
+    findings: tuple[Finding, ...]
+    skipped: Mapping[str, str]
+    _tree: str = field(default="", repr=False, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        """Whether no finding is an error."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def raise_if_failed(self) -> None:
+        """Raise `OutsanError`, with this report as its message, unless `ok`."""
+        if not self.ok:
+            raise OutsanError(f"This run would fail.\n\n{self}")
+
+    def to_json(self) -> str:
+        """The report as a JSON document. Its `format` changes only if a key goes or changes its meaning."""
+        document = {
+            "format": JSON_FORMAT,
+            "ok": self.ok,
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "skipped": dict(self.skipped),
+        }
+        return json.dumps(document, indent=2)
+
+    def __str__(self) -> str:
+        errors = sum(finding.severity == "error" for finding in self.findings)
+        counts = {"error": errors, "warning": len(self.findings) - errors, "skipped check": len(self.skipped)}
+        paragraphs = [
+            "\n".join(map(printable, self._tree.splitlines())),
+            *map(_paragraph, self.findings),
+            "\n".join(f"skipped {code}: {printable(reason)}" for code, reason in self.skipped.items()),
+            ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()),
+        ]
+        return "\n\n".join(filter(None, paragraphs))
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with the characters that a terminal, a log or XML would act on spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _paragraph(finding: Finding) -> str:
+    lines = [f"{finding.severity} {finding.code}" + (f" at {finding.path}" if finding.path else "")]
+    lines.append(f"  {finding.message}")
+    if finding.file:
+        lines.append(f"  In {finding.file}:{finding.line}")
+    lines += ["  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,64 @@
+"""A trainer made ready for a trial: alone, unobserved, and put back afterwards."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsan.checks.report import Skipped
+from outsan.checks.trial.restore import restored
+from outsan.errors import OutsanWarning
+from outsan.training.patch import options
+
+
+@contextmanager
+def of_model(model: nn.Module, *others: object) -> Iterator[None]:
+    """Within this context the model can be run freely."""
+    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+        raise Skipped("running the model would initialise its lazy modules; run one forward first")
+    with _uncompiled(), restored(model, *others), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@contextmanager
+def of_trainer(trainer: Any, dataset: object) -> Iterator[None]:
+    """Within this context the trainer's steps and loops can be run freely, and its attributes set."""
+    accelerator, args = trainer.accelerator, trainer.args
+    kind = accelerator.distributed_type
+    if not kind.name.startswith(("NO", "MULTI_")):
+        raise Skipped(f"{kind.name} keeps state that cannot be put back; run the check in one process")
+    states = [state for state in (accelerator.state, args.distributed_state) if state is not None]
+    parts = (accelerator, accelerator.gradient_state, trainer.callback_handler, trainer.data_collator)
+    with (
+        of_model(trainer.model, trainer, options(trainer), dataset, *parts, *states),
+        warnings.catch_warnings(),
+    ):
+        # `patch` gives each warning once. That is for the real run, and its record of them is put back.
+        warnings.simplefilter("ignore", OutsanWarning)
+        # Each rank tries by itself. Otherwise a failure on one, or a call from one, would hang the others.
+        for state in states:
+            vars(state).update(distributed_type=type(kind).NO, num_processes=1, process_index=0)
+        trainer.callback_handler.callbacks = []  # They draw progress bars, write logs and count steps.
+        # With persistent workers, these would be handed back in place of a loader for the sample.
+        vars(trainer).pop("_eval_dataloaders", None)
+        yield
+
+
+def _uncompiled() -> AbstractContextManager[object]:
+    """Compiling takes minutes, and would leave graphs behind that are guarded on the trial's state."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if dynamo is None:
+        return nullcontext()
+    context: AbstractContextManager[object]
+    if hasattr(torch.compiler, "set_stance"):  # From torch 2.6.
+        context = torch.compiler.set_stance("force_eager")
+    else:
+        context = dynamo.config.patch(disable=True)
+    return context

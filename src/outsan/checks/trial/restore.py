@@ -1,0 +1,129 @@
+"""Putting back whatever a trial changes, without a copy of the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsan.checks.trial.writes import BeforeWrite
+
+_DICTS = (dict, OrderedDict, defaultdict)
+_CONTAINERS = (*_DICTS, list, set, deque)
+# Following every reference would reach loggers, threads and connections, which are not ours to rewind.
+_FOLLOWED_TYPES = (nn.Module, torch.Tensor, torch.optim.Optimizer, torch.utils.data.Dataset)
+_FOLLOWED_NAMES = ("config", "generation_config", "lr_scheduler")
+# A longer container is data or a vocabulary. Walking it would make the cost grow with the dataset.
+_MAX_WALKED = 2_000
+# Kernels update running statistics with no sign of a write, so buffers up to this size are copied at once.
+_MAX_EAGER = 1 << 16
+
+
+@contextmanager
+def restored(*roots: object) -> Iterator[None]:
+    """On leaving, `roots`, what they hold and the global random generators are as they were on entering.
+
+    Attributes are remembered by reference. A weight is copied only when something is about to write to it,
+    as RWKV does on every change of mode. Gradients start out empty.
+    """
+    with ExitStack() as undo:
+        held = list(_reachable(roots))
+        tensors = [value for value in held if isinstance(value, torch.Tensor)]
+        for value in [*held, *_global_generators()]:
+            _remember(value, undo)
+        for device in {tensor.device for tensor in tensors}:
+            backend = getattr(torch, device.type, None)
+            if device.type != "cpu" and backend is not None:
+                undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+
+        def keep_values(tensor: torch.Tensor) -> None:
+            undo.callback(tensor.copy_, tensor.to("cpu", copy=True))
+
+        # Writing back through `data` leaves the version counter, and so a graph of the caller's, alone.
+        aliases = [_remember_tensor(tensor, undo) for tensor in tensors if _is_ordinary(tensor)]
+        for buffer in {
+            b for module in held if isinstance(module, nn.Module) for b in module._buffers.values()
+        }:
+            if buffer is not None and _is_ordinary(buffer) and buffer.numel() <= _MAX_EAGER:
+                undo.callback(_put_back, buffer.data, buffer.data.clone())
+        with BeforeWrite(aliases, keep_values):
+            yield
+
+
+def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
+    seen = set()
+    pending = [(root, True) for root in roots]
+    while pending:
+        value, followed = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if type(value) in (*_CONTAINERS, tuple):
+            items: Any = value.values() if isinstance(value, dict) else value
+            tokens = isinstance(value, list) and value and isinstance(value[0], (int, float))
+            if len(items) <= _MAX_WALKED and not tokens:
+                pending += [(item, False) for item in items]
+        elif followed or isinstance(value, _FOLLOWED_TYPES) or dataclasses.is_dataclass(value):
+            attributes = getattr(value, "__dict__", None)
+            if isinstance(attributes, dict):
+                yield attributes
+                pending += [(item, name in _FOLLOWED_NAMES) for name, item in attributes.items()]
+
+
+def _global_generators() -> list[object]:
+    return [random, torch.default_generator, sys.modules.get("numpy.random")]
+
+
+def _remember(value: Any, undo: ExitStack) -> None:
+    numpy: Any = sys.modules.get("numpy.random")
+    if type(value) in _CONTAINERS:
+        undo.callback(_refill, value, value.copy())
+    elif value is random or type(value) is random.Random:
+        undo.callback(value.setstate, value.getstate())
+    elif isinstance(value, torch.Generator) or (
+        numpy and (value is numpy or type(value) is numpy.RandomState)
+    ):
+        undo.callback(value.set_state, value.get_state())
+    elif numpy and isinstance(value, numpy.Generator):
+        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    def flat(held: Any) -> Any:
+        return chain(held, held.values()) if isinstance(held, dict) else held
+
+    if len(container) != len(contents) or not all(map(is_, flat(container), flat(contents))):
+        container.clear()
+        (container.extend if isinstance(container, (list, deque)) else container.update)(contents)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_inference())
+
+
+def _remember_tensor(tensor: torch.Tensor, undo: ExitStack) -> torch.Tensor:
+    data, grad, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
+
+    def put_back() -> None:
+        tensor.grad = None
+        tensor.data = data  # `Module.to` replaces it, as under `bf16_full_eval`.
+        tensor.requires_grad, tensor.grad = requires_grad, grad
+
+    undo.callback(put_back)
+    tensor.grad = None
+    return data
+
+
+def _put_back(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    if not torch.equal(tensor, values):  # An expanded buffer, like BERT's positions, cannot be written to.
+        tensor.copy_(values)

@@ -1,0 +1,194 @@
+"""A check changes nothing."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import outsan
+from outsan.testing import example_batch, tiny_model
+from tests.checks.toys import Tagger, collate, examples, similarities, trainer_for
+
+
+class Restless(Tagger):
+    """Changes, in a forward, everything that a model can."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.embed.max_norm = 1.0
+        self.norm, self.calls, self.history = nn.BatchNorm1d(8), 0, []
+        self.register_buffer("bank", torch.zeros(100_000))
+        self.register_buffer("replaced", torch.zeros(()))
+
+    def encode(self, input_ids):
+        self.calls += 1
+        self.history.append(None)
+        self.bank[:8] += 1
+        self.replaced = self.replaced + 1
+        self.head.bias.data.mul_(0.9)
+        shift = (
+            self.calls + len(self.history) + self.bank[0] + self.replaced + random.random() + np.random.rand()
+        )
+        return self.norm(super().encode(input_ids).transpose(1, 2)).transpose(1, 2) + shift / 10
+
+
+class Masking:
+    """A collator with generators of its own."""
+
+    def __init__(self):
+        self.generators = [torch.Generator().manual_seed(0), random.Random(0), np.random.default_rng(0)]
+
+    def __call__(self, rows):
+        first, second, third = self.generators
+        batch = collate(rows)
+        batch["input_ids"][:, 0] = (
+            torch.randint(9, (), generator=first) + second.randrange(9) + third.integers(9)
+        )
+        return batch
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        yield from self.source
+
+
+def trained(trainer):
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    return losses, {name: tensor.tolist() for name, tensor in trainer.model.state_dict().items()}
+
+
+def random_state():
+    return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda folder: trainer_for(Restless(), folder, data_collator=Masking()),
+        lambda folder: trainer_for(Restless(similarities), folder),
+        lambda folder: outsan.patch(trainer_for(Restless(similarities), folder)),
+        lambda folder: trainer_for(Tagger(), folder, train_dataset=Stream(examples())),
+        lambda folder: trainer_for(Tagger(), folder, train_dataset=None, arguments={"bf16_full_eval": True}),
+        lambda folder: trainer_for(tiny_model("gpt2"), folder, arguments={"gradient_checkpointing": True}),
+        lambda folder: trainer_for(tiny_model("rwkv", rescale_every=1), folder),
+    ],
+    ids=["restless", "failing", "patched", "iterable", "cast", "checkpointing", "rwkv"],
+)
+def test_training_afterwards_is_the_same_bit_for_bit(tmp_path, build):
+    def run(checked):
+        trainer = build(tmp_path)
+        if checked:
+            assert "eval-step" not in outsan.check(trainer).skipped
+        trainer.train_dataset = trainer.train_dataset or examples()
+        return random_state(), trained(trainer)
+
+    assert run(checked=True) == run(checked=False)
+
+
+def test_in_the_middle_of_training(tmp_path):
+    class Checking(transformers.TrainerCallback):
+        def on_substep_end(self, *args, **kwargs):
+            reports.append(outsan.check(trainer))
+
+    reports, results = [], []
+    for callbacks in ([], [Checking()]):
+        arguments = {"gradient_accumulation_steps": 2, "max_steps": 3}
+        trainer = trainer_for(Restless(), tmp_path, arguments=arguments, callbacks=callbacks)
+        results.append(trained(trainer))
+    assert results[0] == results[1]
+    assert reports
+    assert all(report.ok and not report.skipped for report in reports)
+
+
+def test_the_trainer_and_its_surroundings_are_untouched(tmp_path):
+    class Loud(transformers.TrainerCallback):
+        def on_prediction_step(self, *args, **kwargs):
+            calls.append("callback")
+
+    calls = []
+    model = Tagger(similarities).eval()
+    model.drop.train()
+    trainer = trainer_for(model, tmp_path, callbacks=[Loud()], compute_metrics=calls.append)
+
+    def everything():
+        holders = (trainer, trainer.state, trainer.accelerator, *model.modules())
+        attributes = [{name: id(value) for name, value in vars(holder).items()} for holder in holders]
+        hooks = [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules()]
+        return attributes, hooks, [p.grad for p in model.parameters()], list(tmp_path.rglob("*"))
+
+    before = everything()
+    assert not outsan.check(trainer).ok
+    assert everything() == before
+    assert calls == []
+
+
+def test_weights_are_not_copied():
+    class Copies(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and result.shape == weight.shape:
+                addresses.add(result.data_ptr())
+            return result
+
+    model, addresses = nn.Linear(300, 400), set()
+    weight = model.weight
+    with Copies():
+        assert outsan.check(model, torch.ones(2, 300)).ok
+    assert addresses == {weight.data_ptr()}
+
+
+def test_a_graph_of_the_callers_survives():
+    model = tiny_model("bert").train()
+    twin, batch = copy.deepcopy(model), example_batch(model)
+    for each in (model, twin):
+        torch.manual_seed(0)
+        loss = each(**batch).loss
+        if each is model:
+            with torch.no_grad():
+                assert outsan.check(model, batch).ok
+        loss.backward()
+    assert all(
+        torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), twin.parameters(), strict=True)
+    )
+
+
+def closing_over(source):
+    class Closure(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return source
+
+    return Closure()
+
+
+@pytest.mark.parametrize("wrap", [Stream, closing_over, lambda source: Stream(Stream(source))])
+def test_a_one_shot_iterable_is_not_used_up(tmp_path, wrap):
+    source = (example for example in examples())
+    report = outsan.check(
+        trainer_for(Tagger(), tmp_path, train_dataset=wrap(source), eval_dataset=wrap(source))
+    )
+    assert "would use up" in report.skipped["train-step"]
+    assert "would use up" in report.skipped["ragged-output"]
+    assert len(list(source)) == len(examples())
+
+
+def test_lazy_modules_stay_lazy():
+    model = nn.LazyLinear(2)
+    assert "lazy" in outsan.check(model, torch.ones(2, 3)).skipped["train-step"]
+    assert model.has_uninitialized_params()
+
+
+def test_a_compiled_model_is_not_compiled_by_the_check():
+    graphs = []
+    model = torch.compile(Tagger(), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert outsan.check(model, collate(examples())).ok
+    assert graphs == []
+    model(**collate(examples()))
+    assert graphs
