@@ -1,0 +1,54 @@
+"""Fixtures for other projects' tests. pytest loads this on every start, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pytest
+
+import outsan
+
+
+@pytest.fixture(scope="session")
+def tiny_model() -> Callable[..., Any]:
+    """`outsan.testing.tiny_model`: builds a tiny random model of any architecture, with no download."""
+    from outsan.testing import tiny_model
+
+    return tiny_model
+
+
+@pytest.fixture(scope="session")
+def example_batch() -> Callable[..., Any]:
+    """`outsan.testing.example_batch`: makes valid inputs and labels for a model."""
+    from outsan.testing import example_batch
+
+    return example_batch
+
+
+@pytest.fixture(scope="session")
+def assert_clean() -> Callable[..., outsan.Report]:
+    """`assert_clean(trainer_or_model, batch=None, *, strict=False, ignore=())`.
+
+    Runs `outsan.check`, fails the test with the report on any error, and otherwise returns the report.
+    `strict` fails on warnings too. `ignore` is a code, or several, to pass over.
+    """
+    from outsan.checks.report import CODES
+    from outsan.errors import OutsanValueError
+
+    def assert_clean(
+        target: Any, batch: Any = None, *, strict: bool = False, ignore: str | Iterable[str] = ()
+    ) -> outsan.Report:
+        __tracebackhide__ = True
+        ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        if unknown := ignored.difference(CODES):
+            raise OutsanValueError(f"ignore has {unknown.pop()!r}, which is no code. Pass any of {CODES}.")
+        report = outsan.check(target, batch)
+        if any((strict or f.severity == "error") and f.code not in ignored for f in report.findings):
+            raise AssertionError(f"outsan.check is not clean:\n\n{report}")
+        # A model whose inputs are unknown would otherwise pass without having run.
+        if {"train-step", "eval-step"} <= report.skipped.keys() - ignored:
+            raise AssertionError(f"outsan.check could run neither training nor evaluation:\n\n{report}")
+        return report
+
+    return assert_clean
