@@ -92,7 +92,7 @@ class _Fault(Exception):
     def located(self) -> Exception:
         if isinstance(self.problem, Unknown):
             cure = f"drop={dotted(self.keys)!r} or " if self.keys else ""
-            return self.problem.error(self.keys, f"leave it out with {cure}unknown='drop'")
+            return self.problem.error(self.keys, f"leave it out with sanitize's {cure}unknown='drop'")
         return UnsupportedCacheError(f"Cannot convert the cache at {place(self.keys)}. {self.problem}")
 
 

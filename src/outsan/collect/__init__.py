@@ -1,0 +1,1 @@
+"""Joining batches, on one process or across ranks."""

@@ -1,0 +1,146 @@
+"""Where collected tensors live: in a few large mappings, of memory or of files.
+
+One allocation a batch fragments the heap, which then keeps two or three times the data. A mapping goes back
+to the system when the last tensor in it dies. The files have no name, so nothing can leave them behind.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from outsan.collect.outline import Form
+from outsan.errors import OutsanTypeError, SpillError
+from outsan.plain.describe import size
+
+Folder = str | os.PathLike[str]
+
+_ALIGNMENT = 64
+_SMALLEST_BLOCK = 4 << 20
+
+
+def aligned(nbytes: int) -> int:
+    """`nbytes` rounded up, so that what follows can be of any dtype."""
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def parse_folder(spill: Folder) -> Path:
+    """Validate a `spill` argument, making the folder if need be."""
+    if not isinstance(spill, str | os.PathLike):
+        raise OutsanTypeError(f"spill is {spill!r}. Pass the path of a folder.")
+    folder = Path(spill).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SpillError(f"Cannot spill to {folder}: {error.strerror}. Pass a writable folder.") from error
+    return folder
+
+
+class Arena:
+    """Holds copies of tensors end to end, in blocks of memory or, given a folder, of disk."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._block: mmap.mmap | bytes = b""
+        self._used = self._total = 0
+
+    def store(self, tensor: Tensor, form: Form, nbytes: int) -> Tensor:
+        """A copy of `tensor`."""
+        if self._used + nbytes > len(self._block):
+            # A block is a small share of the whole, as a join holds one twice; yet there are few of them.
+            self._block, self._used = (
+                self._new_block(aligned(max(nbytes, self._total // 16, _SMALLEST_BLOCK))),
+                0,
+            )
+        copy = _view(self._block, self._used, form, nbytes).copy_(tensor)
+        self._used += aligned(nbytes)
+        self._total += nbytes
+        return copy
+
+    def _new_block(self, nbytes: int) -> mmap.mmap:
+        if self._folder is not None:
+            with _file(self._folder, nbytes) as descriptor:
+                return mmap.mmap(descriptor, nbytes)
+        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+
+
+class Slab:
+    """The tensors of a large result, mapped twice over the same pages.
+
+    The collector writes `targets` and then keeps them in place of its batches. The caller gets `results`,
+    which are copied on write, so changing them cannot change what the collector returns next time.
+    """
+
+    def __init__(self, forms: Sequence[Form], folder: Path | None) -> None:
+        sizes = [form.nbytes for form in forms]
+        *offsets, nbytes = accumulate(map(aligned, sizes), initial=0)
+        with _file(folder, nbytes) as descriptor:
+            self._shared = mmap.mmap(descriptor, nbytes)
+            private = _map_privately(descriptor, nbytes)
+        self.targets, self.results = (
+            [_view(block, *place) for place in zip(offsets, forms, sizes, strict=True)]
+            for block in (self._shared, private)
+        )
+
+    def written(self) -> None:
+        """Unmap the collector's side until it is needed, or the pages count as resident twice."""
+        if sys.platform == "linux":
+            self._shared.madvise(mmap.MADV_DONTNEED)
+
+
+def _view(block: mmap.mmap | bytes, offset: int, form: Form, nbytes: int) -> Tensor:
+    shape, dtype = form
+    if not nbytes:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(block, dtype=dtype, count=nbytes // dtype.itemsize, offset=offset).view(shape)
+
+
+@contextmanager
+def _file(folder: Path | None, nbytes: int) -> Iterator[int]:
+    """A nameless file of `nbytes`: in `folder`, or in memory where the system has such files."""
+    if folder is None and sys.platform == "linux":
+        with open(os.memfd_create("outsan"), "wb") as memory:  # noqa: PTH123
+            memory.truncate(nbytes)
+            yield memory.fileno()
+        return
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            # The space is claimed now, because a full disk under a mapping kills the process.
+            if sys.platform == "linux":
+                os.posix_fallocate(file.fileno(), 0, nbytes)
+            else:
+                file.writelines(bytes(min(1 << 20, left)) for left in range(nbytes, 0, -(1 << 20)))
+                file.flush()
+            yield file.fileno()
+    except OSError as error:
+        raise SpillError(
+            f"Cannot spill {size(nbytes)} more to {folder or tempfile.gettempdir()}: {error.strerror}. "
+            "Free some space there, choose another folder, or collect less."
+        ) from error
+
+
+def _map_privately(descriptor: int, nbytes: int) -> mmap.mmap:
+    if sys.platform != "linux":
+        return mmap.mmap(descriptor, nbytes, access=mmap.ACCESS_COPY)
+    # Without MAP_NORESERVE, which Python names only from 3.13, Linux refuses more than its memory.
+    return mmap.mmap(descriptor, nbytes, flags=mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+
+
+def to_host(tensors: list[Tensor]) -> list[Tensor]:
+    """`tensors` on the CPU, for one wait on each CUDA device instead of one a tensor."""
+    if all(tensor.is_cpu for tensor in tensors):
+        return tensors
+    moved = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return moved

@@ -1,0 +1,132 @@
+"""The batches that one process has collected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from outsan.collect.joining import Join, assemble
+from outsan.collect.memory import Arena, Slab, to_host
+from outsan.collect.outline import Examples, Form, Outline, mark
+from outsan.collect.plan import Plan
+from outsan.collect.transport import LARGE, Ranks
+from outsan.errors import OutsanValueError
+from outsan.paths import Keys
+from outsan.plain.tree import Plain, leaves
+
+# Below this, a result is ordinary tensors, and the store keeps its own copy beside them.
+_SLAB = 32 << 20
+
+
+class Store:
+    """Holds batches and joins them. Unless `strict`, rows that do not divide among examples stay in order."""
+
+    def __init__(self, *, pad: float, device: torch.device, folder: Path | None, strict: bool = True) -> None:
+        self._pad, self._device, self._folder, self._strict = pad, device, folder, strict
+        self._outlines: list[Outline] = []
+        # Every batch's tensors, end to end. Each is a list of parts, since a join can scatter its rows.
+        self._tensors: list[list[Tensor]] = []
+        # The first batch of each kind. A new batch that joins with these joins with all.
+        self._kinds: dict[object, int] = {}
+        self._open_arenas()
+
+    def _open_arenas(self) -> None:
+        # Small and large tensors cross between ranks at different times, and neither must pin the other.
+        self._arenas = Arena(self._folder), Arena(self._folder)
+
+    def add(self, outline: Outline, tensors: list[Tensor]) -> None:
+        """Keep a copy of a batch, if it can be joined with the others."""
+        if self._outlines and outline[:2] == self._outlines[-1][:2] and self._is_like_last(outline):
+            outline = Outline(
+                *self._outlines[-1][:2], outline.positions
+            )  # Shared, to be stored and sent once.
+            kinds = self._kinds
+        else:
+            kinds = self._check(outline)
+        if self._device.type == "cpu":
+            copies = []
+            for tensor, form in zip(to_host(tensors), outline.forms, strict=True):
+                nbytes = tensor.nbytes
+                copies.append([self._arenas[nbytes >= LARGE].store(tensor, form, nbytes)])
+        else:
+            copies = [[tensor.to(self._device, copy=True)] for tensor in tensors]
+        self._tensors += copies
+        self._outlines.append(outline)
+        self._kinds = kinds
+
+    def mark_per_example(self, keys: Keys) -> None:
+        """Take the list at `keys`, in the batches so far, to hold one entry an example after all."""
+        self._outlines = [each._replace(skeleton=mark(each.skeleton, keys)) for each in self._outlines]
+
+    def _is_like_last(self, outline: Outline) -> bool:
+        own, last = outline.positions, self._outlines[-1].positions
+        return own is last or (own is not None and last is not None and len(own) == len(last))
+
+    def _check(self, outline: Outline) -> dict[object, int]:
+        numbers = [*self._kinds.values(), len(self._outlines)]
+        sample = [*(self._outlines[number] for number in self._kinds.values()), outline]
+        Plan(sample, lambda batch: f"batch {numbers[batch]}", strict=self._strict)
+        forms = [outline.forms[slot] for slot in leaves(outline.skeleton) if type(slot) is not Examples]
+        kind = tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in forms)
+        return self._kinds if kind in self._kinds else {**self._kinds, kind: numbers[-1]}
+
+    def join(self, ranks: Ranks | None = None) -> Plain:
+        """The batches joined: this process's, or those of every one of `ranks`."""
+        ranks = ranks or Ranks()
+        pads, outlines_by_rank = zip(*ranks.agree(lambda: (self._pad, self._outlines)), strict=True)
+        require_one_pad(pads)
+        homes = [(rank, batch) for rank, own in enumerate(outlines_by_rank) for batch in range(len(own))]
+        outlines = [outline for own in outlines_by_rank for outline in own]
+
+        def name(batch: int) -> str:
+            rank, number = homes[batch]
+            return f"batch {number}" if ranks.size == 1 else f"batch {number} of rank {rank}"
+
+        plan = Plan(outlines, name, strict=self._strict)
+        # For each rank, the batch and number of each of its tensors.
+        sources: list[list[tuple[int, int]]] = [[] for _ in range(ranks.size)]
+        for batch, outline in enumerate(outlines):
+            sources[homes[batch][0]] += [(batch, number) for number in range(len(outline.forms))]
+        forms = [[outlines[batch].forms[number] for batch, number in own] for own in sources]
+
+        with torch.inference_mode(False):
+            slab, targets = ranks.together(lambda: self._allocate(plan.forms))
+            joining = Join(plan, outlines, targets, self._pad)
+            if slab:
+                self._open_arenas()
+            load = self._loader(forms[ranks.rank])
+            for rank, item, tensor in ranks.stream(forms, load, lambda r, i: joining.window(*sources[r][i])):
+                if tensor is not None:
+                    joining.put(*sources[rank][item], tensor)
+                    if slab and rank == ranks.rank:
+                        # The result's rows take the batch's place, which frees blocks as the result grows.
+                        self._tensors[item] = joining.parts(*sources[rank][item], tensor)
+        if slab:
+            slab.written()
+        return assemble(plan, slab.results if slab else targets)
+
+    def _allocate(self, forms: list[Form]) -> tuple[Slab | None, list[Tensor]]:
+        if self._device.type == "cpu" and sum(form.nbytes for form in forms) > (0 if self._folder else _SLAB):
+            slab = Slab(forms, self._folder)
+            return slab, slab.targets
+        return None, [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in forms]
+
+    def _loader(self, forms: list[Form]) -> Callable[[int], Tensor]:
+        def load(item: int) -> Tensor:
+            dtype = forms[item].dtype
+            parts = [part if part.dtype == dtype else part.to(dtype) for part in self._tensors[item]]
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+        return load
+
+
+def require_one_pad(pads: tuple[float, ...]) -> None:
+    """Raise unless every rank pads alike."""
+    for rank, pad in enumerate(pads):
+        if pad != pads[0] and str(pad) != str(pads[0]):  # NaN equals nothing.
+            raise OutsanValueError(
+                f"pad is {pads[0]} on rank 0 but {pad} on rank {rank}. Pass the same on all."
+            )

@@ -1,0 +1,140 @@
+"""Turns each step's results on every rank into batches that hold each example once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from outsan.collect.outline import Outline, dissect
+from outsan.collect.transport import Ranks
+from outsan.paths import Keys, place
+from outsan.plain.tree import Plain, map_leaves
+from outsan.training import collator
+from outsan.training.loader import Loader, Share
+from outsan.training.options import Options
+from outsan.training.rows import are_batches, candidate_lists, without_repeats
+
+
+class Batch(NamedTuple):
+    rank: int
+    values: Plain
+    positions: list[int] | None
+
+
+class Batches:
+    """The batches of one evaluation. Every rank sees them all, and so draws the same conclusions.
+
+    Attributes:
+        lists: The keys of the lists that hold one entry an example. It only ever grows.
+    """
+
+    def __init__(self, trainer: Any, dataloader: Any, ranks: Ranks, options: Options) -> None:
+        self._label_names = trainer.label_names
+        self._dataloader, self._ranks, self._options = dataloader, ranks, options
+        self.loader = Loader(dataloader, ranks.rank, ranks.size)
+        self.lists: list[Keys] = []
+        # Lists that so far could be either, with their length. They join by position until a batch tells.
+        self._doubtful: dict[Keys, int] = {}
+        self._step = 0
+        self._sortable = True
+
+    def exchange(self, make: Callable[[], Plain], rows: int) -> list[Batch]:
+        """This step's batches, given how to `make` this rank's values from its `rows` rows of input."""
+        share = self.loader.share(self._step, rows)
+        received = self._from_every_rank(make, share, rows)
+        if self._step == 0:
+            self._study(*received[0])
+        self._step += 1
+
+        batches, shards = [], set()
+        for rank, (values, share, rows) in enumerate(received):
+            if share.shard in shards or share.real == 0 < share.examples:
+                continue
+            shards.add(share.shard)
+            if self._doubtful:
+                self._settle_doubts(values, rows)
+            if share.real < share.examples:
+                blocks = self._blocks(rows, share.examples)
+                values = without_repeats(values, self.lists, share.examples, share.real, blocks, self._stuck)
+            batches.append(Batch(rank, values, share.positions if self._sortable else None))
+        return batches
+
+    def _from_every_rank(
+        self, make: Callable[[], Plain], share: Share, rows: int
+    ) -> list[tuple[Plain, Share, int]]:
+        if self._ranks.size == 1:
+            return [(make(), share, rows)]
+        own: list[Tensor] = []
+
+        def write() -> tuple[Outline, Share, int]:
+            outline, own[:] = dissect(make())
+            return outline, share, rows
+
+        notes = self._ranks.agree(write)
+        arrivals = self._ranks.stream([note[0].forms for note in notes], own.__getitem__, lambda *_: None)
+        tensors: list[dict[int, Any]] = [{} for _ in notes]
+        for rank, number, tensor in arrivals:
+            tensors[rank][number] = tensor
+        return [
+            (map_leaves(theirs.__getitem__, outline.skeleton), share, rows)
+            for theirs, (outline, share, rows) in zip(tensors, notes, strict=True)
+        ]
+
+    def _study(self, values: Plain, share: Share, rows: int) -> None:
+        self._find_lists(values, rows)
+        if share.positions is not None and self._blocks(rows, share.examples) != 1:
+            self._sortable = False
+            self._options.warn(
+                "order",
+                "Predictions are in the sampler's order, not the dataset's, because an example's rows are "
+                "not adjacent in a batch. Evaluate without grouping by length for dataset order.",
+            )
+        if self.loader.hides_repeats:
+            self._options.warn(
+                "repeats",
+                "The last batch may repeat examples, because this iterable dataset has no length. Give it "
+                "one, or leave dispatch_batches on.",
+            )
+
+    def _find_lists(self, values: Plain, rows: int) -> None:
+        others = {field: value for field, value in values.items() if field != "label_ids"}
+        for keys, items in candidate_lists(others, rows, (), (list,)):
+            if are_batches(items, rows):
+                self._doubtful[keys] = rows
+            else:
+                self.lists.append(keys)
+
+        # Stock makes a tuple of several labels, and unwraps a single one.
+        labels, names = values.get("label_ids", ()), self._label_names or ["labels"]
+        several = type(labels) is tuple and len(labels) == len(names) > 1
+        for at, value in enumerate(labels if several else [labels]):
+            top: Keys = ("label_ids", at) if several else ("label_ids",)
+            for keys, items in candidate_lists(value, rows, top, (list, tuple)):
+                if not are_batches(items, rows) or (
+                    keys == top and collator.lists_examples(self._dataloader, names[at], rows)
+                ):
+                    self.lists.append(keys)
+
+    def _settle_doubts(self, values: Plain, rows: int) -> None:
+        found = dict(candidate_lists(values, rows, (), (list,)))
+        for keys, length in list(self._doubtful.items()):
+            if keys not in found:
+                del self._doubtful[keys]
+            elif rows != length or not are_batches(found[keys], rows):
+                del self._doubtful[keys]
+                self.lists.append(keys)
+
+    def _blocks(self, rows: int, examples: int) -> int | None:
+        if rows == examples:
+            return 1
+        return None if rows % examples else collator.count_blocks(self._dataloader, rows // examples)
+
+    def _stuck(self, keys: Keys) -> None:
+        self._options.warn(
+            keys,
+            f"The last rows of {place(keys)} include examples that were repeated to fill the last batch, as "
+            "its rows cannot be matched to examples. Drop it, or choose a batch size whose product with the "
+            "number of ranks divides the dataset's length.",
+        )

@@ -1,0 +1,84 @@
+"""Which rows and list entries of a batch belong to which example."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsan.paths import Keys
+from outsan.plain.tree import CONTAINERS, Plain, entries, leaves
+
+
+def main_input(trainer: Any) -> str:
+    """The name of the input that stock hands to `compute_metrics`."""
+    return getattr(trainer.model, "main_input_name", "input_ids")
+
+
+def count_rows(trainer: Any, inputs: Any) -> int:
+    """The number of rows in a batch of inputs."""
+    values = [inputs.get(main_input(trainer)), *inputs.values()] if isinstance(inputs, Mapping) else inputs
+    tensors = (len(value) for value in values if isinstance(value, Tensor) and value.ndim)
+    lists = (len(value) for value in values if isinstance(value, list | tuple))
+    return next(tensors, None) or next(lists, 0)
+
+
+def candidate_lists(
+    tree: Plain, rows: int, keys: Keys, kinds: tuple[type, ...]
+) -> Iterator[tuple[Keys, Plain]]:
+    """The outermost sequences of `kinds` in `tree` that may hold one entry a row, with their keys."""
+    if type(tree) in kinds and len(tree) == rows > 0 and _are_alike(tree):
+        yield keys, tree
+    elif type(tree) in CONTAINERS:
+        for key, child in entries(tree):
+            yield from candidate_lists(child, rows, (*keys, key), kinds)
+
+
+def are_batches(items: Plain, rows: int) -> bool:
+    """Whether each entry could also be a whole batch, as in a list of as many layers as rows."""
+    return all(leaf.shape[:1] == (rows,) for leaf in leaves(items))
+
+
+def _are_alike(items: Collection[Plain]) -> bool:
+    return len({item.ndim if isinstance(item, Tensor) else type(item) for item in items}) == 1
+
+
+def without_repeats(
+    tree: Plain,
+    lists: Collection[Keys],
+    examples: int,
+    real: int,
+    blocks: int | None,
+    stuck: Callable[[Keys], None],
+) -> Plain:
+    """A batch of `examples` cut down to its first `real`.
+
+    Args:
+        lists: The keys of its per-example lists.
+        blocks: How many times its rows run through the examples: 1 if an example's rows are adjacent, 2 for
+            all chosen answers and then all rejected ones, None if unknown.
+        stuck: Told of each value that is left whole, as its rows cannot be matched to examples.
+    """
+
+    def cut(rows: Tensor, keys: Keys) -> Tensor:
+        if not rows.ndim or not len(rows):
+            return rows
+        passes = 1 if len(rows) == examples else blocks
+        if passes is None or len(rows) % (passes * examples):
+            stuck(keys)
+            return rows
+        return torch.unflatten(rows, 0, (passes, examples, len(rows) // passes // examples))[
+            :, :real
+        ].flatten(0, 2)
+
+    def visit(node: Plain, keys: Keys) -> Plain:
+        if keys in lists:
+            return [node[row] for row in cut(torch.arange(len(node), device="cpu"), keys).tolist()]
+        if type(node) not in CONTAINERS:
+            return cut(node, keys)
+        children = {key: visit(child, (*keys, key)) for key, child in entries(node)}
+        return children if type(node) is dict else type(node)(children.values())
+
+    return visit(tree, ())

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import ranks
+
+settings.register_profile(
+    "outsan",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("outsan")
+
+# The models are tiny, and the ranks of a process group share the machine.
+torch.set_num_threads(1)
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+def pytest_sessionfinish():
+    ranks.stop_all()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    yield
+    ranks.forget_accelerate()
