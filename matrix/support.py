@@ -1,1 +1,157 @@
 """The page docs/support.md, made from the results of real runs."""
+
+from collections import defaultdict
+from xml.etree import ElementTree
+
+from matrix import results, verdicts
+
+INTRODUCTION = """\
+# Supported versions
+
+outsan supports Python 3.10+, torch 2.2+, transformers 4.37+ and accelerate 0.26+. These are the combinations
+that were run, on a CPU. `nox -s support` writes this page from the results; [testing.md](testing.md) says how
+to get them."""
+
+LEGEND = """\
+An *entry* is one model type with one task's head. It is *built* if its tiny model gives a finite loss
+with no outsan involved, on an image too where the task has one. The last three columns count built
+entries: those on which stock `Trainer.predict` gives every value of the model run directly, as they come
+and then with attentions and hidden states, and those on which outsan is right in every trial. A trial
+that the model fails by itself is left out of all three, and listed under [Known exceptions](#known-
+exceptions)."""
+
+CHECK = """\
+Each built causal or seq2seq entry gives two trials, without and with attentions and hidden states.
+`check` runs on the unpatched trainer, and should report an error exactly when stock `predict` or a
+training step raises. Where stock returns wrong values in silence, a warning is enough."""
+
+
+def page(cells, releases):
+    runs = {name: results.load(name) for name in cells}
+    done = {name: run for name, run in runs.items() if run}
+    smoked = {release: results.load(f"release-{release}") for release in releases}
+    everything = done | {release: run for release, run in smoked.items() if run}
+    sections = [
+        INTRODUCTION,
+        table(
+            "cell|transformers|accelerate|torch|Python|entries run|built|stock|stock, all outputs|outsan",
+            [summary(name, run) if run else [name, "not run"] for name, run in runs.items()],
+        ),
+        LEGEND,
+        releases_summary(smoked),
+        "## Red entries",
+        table("entry|where|fault", grouped(everything, red)) or "None.",
+        "## Does `check` foretell failures?",
+        CHECK,
+        table("cell|trials|failing|missed|false errors", [check_counts(*item) for item in done.items()]),
+        "## Known exceptions",
+        table("models|trials|transformers|reason", exceptions()) or "None.",
+        "## The test suite",
+        table("cell|passed|failed|skipped", [suite_counts(name) for name in cells]),
+        "## Tiny models",
+        table("cell|causal and seq2seq|other tasks", [reach(*item) for item in done.items()]),
+        "These entries are not built on the newest version, so nothing is claimed for them:",
+        table("entry|why", unbuilt(done.get("newest"))),
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def table(header, rows):
+    columns = header.split("|")
+    lines = [columns, ["---"] * len(columns), *([*row, *[""] * (len(columns) - len(row))] for row in rows)]
+    text = ("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
+    return "\n".join(text) if rows else ""
+
+
+def red(run):
+    known = verdicts.known_exceptions(run["versions"])
+    found = {name: verdicts.faults(name, entry, known) for name, entry in run["entries"].items()}
+    return {name: faults[0] for name, faults in found.items() if faults}
+
+
+def summary(name, run):
+    entries = run["entries"]
+    built = {key: entry["trials"] for key, entry in entries.items() if verdicts.is_built(entry)}
+
+    def stock(trial):
+        outcomes = [trials[trial]["stock"] for trials in built.values() if "stock" in trials[trial]]
+        return f"{outcomes.count(None)} of {len(outcomes)}"
+
+    right = sum(not any(steps.get("outsan") for steps in trials.values()) for trials in built.values())
+    return [
+        name,
+        *(run["versions"][package] for package in ("transformers", "accelerate", "torch", "python")),
+        f"all {len(entries)}"
+        if len(entries) == run["available"]
+        else f"{len(entries)} of {run['available']}",
+        len(built),
+        stock("predict"),
+        stock("predict-all"),
+        f"**{right} of {len(built)}**",
+    ]
+
+
+def releases_summary(smoked):
+    missing = [release for release, run in smoked.items() if not run]
+    failed = [release for release, run in smoked.items() if run and red(run)]
+    first, *_, last = smoked
+    text = (
+        f"The same trials on a few model types pass on {len(smoked) - len(missing + failed)} of "
+        f"the {len(smoked)} minor releases of transformers from {first} to {last}."
+    )
+    notes = {"It fails on": failed, "It was not run on": missing}
+    return text + "".join(f" {words} {', '.join(names)}." for words, names in notes.items() if names)
+
+
+def grouped(runs, faults_of):
+    places = defaultdict(list)
+    for name, run in runs.items():
+        for key, fault in faults_of(run).items():
+            places[key, fault.rpartition(" (")[0] or fault].append(name)
+    return [[key, ", ".join(names), code(fault)] for (key, fault), names in sorted(places.items())]
+
+
+def code(message):
+    text = message.replace("`", "")
+    return f"`{text if len(text) <= 110 else text[:109] + '…'}`"
+
+
+def check_counts(name, run):
+    entries = run["entries"].values()
+    trials = [(entry, steps) for entry in entries for steps in entry["trials"].values() if "errors" in steps]
+    failing = sum(bool(verdicts.crash(entry, steps)) for entry, steps in trials)
+    mistakes = [text for entry in entries for text in verdicts.check_mistakes(entry).values()]
+    missed = sum(text.startswith("check missed") for text in mistakes)
+    return [name, len(trials), failing, missed, len(mistakes) - missed]
+
+
+def exceptions():
+    return [
+        [", ".join(each["models"]), ", ".join(each["trials"]), f"`{each['transformers']}`", each["reason"]]
+        for each in verdicts.read("exceptions.toml")["exception"]
+    ]
+
+
+def suite_counts(name):
+    report = results.suite_report(name)
+    if not report.exists():
+        return [name, "not run"]
+    suite = ElementTree.parse(report).find("testsuite")
+    total, failures, errors, skipped = (
+        int(suite.get(key)) for key in ("tests", "failures", "errors", "skipped")
+    )
+    return [name, total - failures - errors - skipped, failures + errors, skipped]
+
+
+def reach(name, run):
+    shares = verdicts.reach(run["entries"])
+    return [name, *(f"{built} of {total} ({built / total:.0%})" if total else "" for built, total in shares)]
+
+
+def unbuilt(run):
+    entries = {key: entry for key, entry in run["entries"].items() if "lost" not in entry} if run else {}
+    return [
+        [key, code(entry["build"].rpartition(" (")[0]) if entry["build"] else "runs on text alone"]
+        for key, entry in sorted(entries.items())
+        if not verdicts.is_built(entry)
+    ]

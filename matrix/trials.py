@@ -132,7 +132,10 @@ def predict(model, batches, with_check, with_cache=False):
         if with_check:
             with attempt(trial, "check"):
                 findings = outsan.check(trainer).findings
-                trial["errors"] = sorted({each.code for each in findings if each.severity == "error"})
+                for severity in ("error", "warning"):
+                    trial[f"{severity}s"] = sorted(
+                        {each.code for each in findings if each.severity == severity}
+                    )
         with attempt(trial, "stock"):
             compare(trainer.predict(trainer.eval_dataset), oracle.assert_among)
     with _trainer(model, batches, with_cache) as trainer, attempt(trial, "outsan"):

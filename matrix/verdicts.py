@@ -55,14 +55,22 @@ def faults(name, entry, exceptions):
     return found + [f"{trial}: {kind}" for trial, kind in check_mistakes(entry).items()]
 
 
+def crash(entry, steps):
+    """What stock raised in a trial's `predict`, or in training. Silently wrong values do not count."""
+    stock = steps["stock"]
+    return stock if stock and not stock.startswith("Wrong:") else entry["train"]
+
+
 def check_mistakes(entry):
     """The trials in which `outsan.check` did not foretell what stock then did."""
     mistakes = {}
     for trial, steps in entry["trials"].items():
         if "errors" in steps:
-            failure = steps["stock"] or entry["train"]
+            failure = crash(entry, steps)
             if failure and not steps["errors"]:
                 mistakes[trial] = f"check missed {failure}"
+            elif steps["stock"] and not steps["errors"] + steps["warnings"]:
+                mistakes[trial] = f"check missed {steps['stock']}"
             elif steps["errors"] and not failure:
                 mistakes[trial] = f"check gave the false error {', '.join(steps['errors'])}"
     return mistakes

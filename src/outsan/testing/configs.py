@@ -122,8 +122,8 @@ def _defaults(cls: type) -> dict[str, Any]:
 def _arguments(config: Any, fields: dict[str, Any]) -> dict[str, Any]:
     """The arguments that rebuild `config`: its fields, less those that the constructor derives by itself."""
     flat = {key: value for key, value in fields.items() if not _is_config(value) and not key.startswith("_")}
-    if "_out_indices" in fields:  # A backbone keeps this argument under a private name.
-        flat["out_indices"] = list(fields["_out_indices"] or ()) or None
+    # These arguments are kept under private names: the first by backbones, the second from 4.53 on.
+    flat |= {key: fields[f"_{key}"] for key in ("out_indices", "output_attentions") if f"_{key}" in fields}
     stated = [key for key, default in _defaults(type(config)).items() if default is not None]
     required = {key: _own(config, key) for key in stated if config.attribute_map.get(key, key) in flat}
     nested = {key: value.to_diff_dict() for key, value in fields.items() if _is_config(value)}
@@ -152,8 +152,8 @@ def _related(config: Any, fields: dict[str, Any], arguments: dict[str, Any]) -> 
     patch, image = fields.get("patch_size"), fields.get("image_size")
     if type(image) is int:
         # Four patches a side, or enough pixels for a model of stages to halve them five times.
-        is_flat = type(patch) is int and patch >= 8 and "depths" not in fields
-        result["image_size"] = min(image, 4 * patch if is_flat else 64)
+        side = 4 * patch if type(patch) is int and patch >= 8 and "depths" not in fields else 64
+        result["image_size"] = min(image, side)
     if fields.get("image_grid_pinpoints"):  # The sizes that an image is tiled to: here, one tile.
         result["image_grid_pinpoints"] = [[arguments["vision_config"]["image_size"]] * 2]
 

@@ -69,11 +69,11 @@ def tiny(name: str, value: Any) -> Any:
 def tiny_rope(parameters: dict[str, Any]) -> dict[str, Any]:
     """Rotary parameters, with the lists that hold an entry for each frequency cut to a tiny head's."""
     pairs = int(HEAD_WIDTH * parameters.get("partial_rotary_factor", 1)) // 2
-    result = {
+    result: dict[str, Any] = {
         key: tiny_rope(value) if isinstance(value, dict) else value for key, value in parameters.items()
     }
     for key in result.keys() & {"short_factor", "long_factor"}:
-        result[key] = result[key][:pairs]
+        result[key] = parameters[key][:pairs]
     if "mrope_section" in result:  # The frequencies for time, height and width.
         others = len(result["mrope_section"]) - 1
         result["mrope_section"] = [pairs // (others + 1)] * others + [pairs - pairs // (others + 1) * others]

@@ -81,7 +81,7 @@ def batches(model: torch.nn.Module) -> st.SearchStrategy[dict[str, Any]]:
 
 @st.composite
 def _tensors(draw: st.DrawFn) -> torch.Tensor:
-    shape = draw(st.lists(st.integers(0, 3), max_size=3))
+    shape = draw(st.lists(st.sampled_from([2, 3, 1, 0]), max_size=3))
     generator = torch.Generator().manual_seed(draw(_SEEDS))
     tensor = (100 * torch.rand(shape, generator=generator)).to(draw(st.sampled_from(_DTYPES)))
     form = draw(st.sampled_from(["dense", "transposed", "expanded", "slice", "graph", "parameter"]))

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+
+from matrix import oracle
+
+
+def test_batches_join_with_padding_and_without_caches():
+    batches = [
+        {"aux": 1.5, "x": (torch.ones(1, 1, 2), None), "past_key_values": (torch.ones(1),)},
+        {"aux": 2.5, "x": (torch.zeros(1, 2, 1), None), "past_key_values": (torch.ones(1),)},
+    ]
+    assert {path: array.tolist() for path, array in oracle.joined(batches)} == {
+        "aux": [1.5, 2.5],
+        "x.0": [[[1, 1], [-100, -100]], [[0, -100], [0, -100]]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("found", "message"),
+    [
+        ([np.array([1.0])], "shape"),
+        ([np.array([1, 2])], "dtype"),
+        ([np.array([1.0, 2.0 + 1e-12])], "other values"),
+        ([], "0 arrays, not 1"),
+    ],
+)
+def test_any_difference_is_wrong(found, message):
+    expected = oracle.leaves([np.array([1.0, 2.0])])
+    with pytest.raises(oracle.Wrong, match=message):
+        oracle.assert_same(oracle.leaves(found), expected)
+    with pytest.raises(oracle.Wrong, match="missing or altered"):
+        oracle.assert_among(oracle.leaves(found), expected)
