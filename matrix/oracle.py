@@ -25,19 +25,23 @@ def leaves(value, path=""):
     return [leaf for key, item in items for leaf in leaves(item, f"{path}.{key}" if path else str(key))]
 
 
-def joined(batches):
-    """The leaves of several batches as one set, padded with -100 at the end of every later dimension."""
-    result = []
-    for same in zip(*map(leaves, batches), strict=True):
-        arrays = [np.atleast_1d(array) for _, array in same]
-        shape = np.max([array.shape for array in arrays], axis=0)
-        fill = 0 if arrays[0].dtype.kind in "bu" else -100
-        widths = [[(0, 0), *((0, more) for more in (shape - array.shape)[1:])] for array in arrays]
-        padded = [
-            np.pad(array, width, constant_values=fill) for array, width in zip(arrays, widths, strict=True)
-        ]
-        result.append((same[0][0], np.concatenate(padded)))
-    return result
+def joined(batches, rows):
+    """Batches of so many `rows` as one, padded with -100 at the end of every later dimension."""
+    first = batches[0]
+    if isinstance(first, Mapping):
+        keys = [key for key in first if key not in CACHE_FIELDS]
+        return {key: joined([batch[key] for batch in batches], rows) for key in keys}
+    if isinstance(first, (tuple, list)):
+        if list(map(len, batches)) == rows:  # An item for each example, such as detection labels.
+            return [item for batch in batches for item in batch]
+        return [joined(same, rows) for same in zip(*batches, strict=True)]
+    arrays = [np.atleast_1d(array) for _, array in leaves(batches)]
+    if not arrays:
+        return None
+    shape = np.max([array.shape for array in arrays], axis=0)
+    fill = 0 if arrays[0].dtype.kind in "bu" else -100
+    widths = ([(0, 0), *((0, more) for more in (shape - array.shape)[1:])] for array in arrays)
+    return np.concatenate([np.pad(*pair, constant_values=fill) for pair in zip(arrays, widths, strict=True)])
 
 
 def _difference(found, expected):

@@ -8,8 +8,8 @@ import os
 import sys
 import warnings
 
-# Before transformers reads it. A tiny model that wants a download is not built.
-os.environ["HF_HUB_OFFLINE"] = "1"
+# Set before the imports: no model may download, and autograd's GPU threads do not survive a fork.
+os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
 
 import torch
 import transformers
@@ -76,7 +76,7 @@ def main():
         return verdicts.faults(key, entries[key], exceptions)
 
     # Do the lazy imports once, here, and keep the collector from touching the pages that forks share.
-    examine_type("gpt2", ["token-classification"])
+    examine_type("llama", ["causal"])
     gc.freeze()
 
     red = []

@@ -16,7 +16,7 @@ from outsan.testing import assert_plain, example_batch, tiny_model
 from outsan.testing.configs import parts
 
 # Five rows in batches of two. The lengths lie on both sides of a tiny model's sliding window.
-SHAPES = [(2, 5), (2, 8), (1, 3)]
+ROWS, LENGTHS = [2, 2, 1], [5, 8, 3]
 LABELS = ("labels", "start_positions", "end_positions")
 
 
@@ -25,7 +25,9 @@ def examine(model_type, task):
     entry = {"trials": {}}
     with attempt(entry, "build"):
         model = tiny_model(model_type, task)
-        batches = [example_batch(model, rows=rows, length=length) for rows, length in SHAPES]
+        batches = [
+            example_batch(model, rows=rows, length=length) for rows, length in zip(ROWS, LENGTHS, strict=True)
+        ]
         # Some models draw random numbers even in evaluation, as Reformer does for its hashes.
         model.register_forward_pre_hook(_reseed)
         with torch.no_grad():
@@ -47,9 +49,8 @@ def examine(model_type, task):
         config.output_attentions = config.output_hidden_states = True
     trials["predict-all"] = predict(model, batches, with_check, with_cache=True)
     if with_check:
-        with attempt(entry, "train"):
-            for batch in batches:
-                model.train()(**copy.deepcopy(batch))["loss"].backward()
+        with _trainer(model, batches) as trainer, attempt(entry, "train"):
+            trainer.train()
     return entry
 
 
@@ -122,11 +123,13 @@ def predict(model, batches, with_check, with_cache=False):
     if trial["alone"]:
         return trial
 
+    ignored = {"loss", *getattr(model.config, "keys_to_ignore_at_inference", ())}
+    fields = [{key: value for key, value in output.items() if key not in ignored} for output in outputs]
+    labels = [{key: batch[key] for key in LABELS if key in batch} for batch in batches]
+
     def compare(result, assertion):
-        ignored = {"loss", *getattr(model.config, "keys_to_ignore_at_inference", ())}
-        fields = [{key: value for key, value in output.items() if key not in ignored} for output in outputs]
-        assertion(oracle.leaves(result.predictions), oracle.joined(fields))
-        assertion(oracle.leaves(result.label_ids), _labels(batches))
+        for found, expected in ((result.predictions, fields), (result.label_ids, labels)):
+            assertion(oracle.leaves(found), oracle.leaves(oracle.joined(expected, ROWS)))
 
     with _trainer(model, batches, with_cache) as trainer:
         if with_check:
@@ -140,24 +143,26 @@ def predict(model, batches, with_check, with_cache=False):
             compare(trainer.predict(trainer.eval_dataset), oracle.assert_among)
     with _trainer(model, batches, with_cache) as trainer, attempt(trial, "outsan"):
         compare(outsan.patch(trainer).predict(trainer.eval_dataset), oracle.assert_same)
+    if trial["outsan"] and trial["outsan"] == trial["stock"]:
+        # Trainer may be unable to call the model at all. Then it fails even when asked for the loss alone.
+        with _trainer(model, batches, with_cache) as trainer, attempt(trial, "alone"):
+            trainer.compute_metrics = None
+            trainer.evaluate()
+        if trial["alone"] == trial["stock"]:
+            return {"alone": trial["alone"]}
+        trial["alone"] = None
     return trial
 
 
-def _labels(batches):
-    if isinstance(batches[0].get("labels"), list):  # Detection: a dict for each image, and no padding.
-        return oracle.leaves([labels for batch in batches for labels in batch["labels"]], "labels")
-    return oracle.joined([{key: batch[key] for key in LABELS if key in batch} for batch in batches])
-
-
 @contextlib.contextmanager
-def _trainer(model, batches, with_cache):
+def _trainer(model, batches, with_cache=False):
     """A trainer whose data are row numbers, which its collator turns into the ready batches."""
 
     def collate(rows):
         return copy.deepcopy(batches[-1] if len(rows) == 1 else batches[min(rows) // 2 % 2])
 
     use_cache = vars(model.config).get("use_cache")
-    rows = list(range(sum(count for count, _ in SHAPES)))
+    rows = list(range(sum(ROWS)))
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -165,6 +170,9 @@ def _trainer(model, batches, with_cache):
             per_device_eval_batch_size=2,
             label_names=[key for key in LABELS if key in batches[0]],
             remove_unused_columns=False,
+            max_steps=2,
+            optim="sgd",
+            save_strategy="no",
             use_cpu=True,
             report_to=[],
             disable_tqdm=True,

@@ -10,10 +10,14 @@ def test_batches_join_with_padding_and_without_caches():
         {"aux": 1.5, "x": (torch.ones(1, 1, 2), None), "past_key_values": (torch.ones(1),)},
         {"aux": 2.5, "x": (torch.zeros(1, 2, 1), None), "past_key_values": (torch.ones(1),)},
     ]
-    assert {path: array.tolist() for path, array in oracle.joined(batches)} == {
+    assert {path: array.tolist() for path, array in oracle.leaves(oracle.joined(batches, [1, 1]))} == {
         "aux": [1.5, 2.5],
         "x.0": [[[1, 1], [-100, -100]], [[0, -100], [0, -100]]],
     }
+
+
+def test_a_list_as_long_as_each_batch_holds_examples():
+    assert oracle.joined([{"labels": [1, 2]}, {"labels": [3]}], [2, 1]) == {"labels": [1, 2, 3]}
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from outsan.testing.overrides import DEFAULTS, TINY
 # These describe a checkpoint's weights, which a random model does not have.
 _OF_THE_CHECKPOINT = {"dtype", "torch_dtype", "quantization_config", "transformers_version"}
 _TOKEN_ID = re.compile(r".*(token_ids?|token_index|(pad|bos|eos|unk|mask)_index)")
+# Settings of generation that name many tokens of the full vocabulary.
+_TOKEN_LISTS = {"suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids", "bad_words_ids"}
 _KEY_HEADS = re.compile(r".*(key_value_heads|kv_heads|head_kv|query_groups)")
 
 
@@ -113,8 +115,11 @@ def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 
 
 def _defaults(cls: type) -> dict[str, Any]:
-    """The named arguments of a config class and its bases, with their defaults."""
-    constructors = [vars(base)["__init__"] for base in cls.__mro__[-2::-1] if "__init__" in vars(base)]
+    """The named arguments of a config class, with their defaults, less those that all configs share."""
+    import transformers
+
+    bases = [base for base in reversed(cls.__mro__) if base not in transformers.PretrainedConfig.__mro__]
+    constructors = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
     parameters = (each for init in constructors for each in inspect.signature(init).parameters.values())
     return {parameter.name: parameter.default for parameter in parameters}
 
@@ -123,7 +128,7 @@ def _arguments(config: Any, fields: dict[str, Any]) -> dict[str, Any]:
     """The arguments that rebuild `config`: its fields, less those that the constructor derives by itself."""
     flat = {key: value for key, value in fields.items() if not _is_config(value) and not key.startswith("_")}
     # These arguments are kept under private names: the first by backbones, the second from 4.53 on.
-    flat |= {key: fields[f"_{key}"] for key in ("out_indices", "output_attentions") if f"_{key}" in fields}
+    flat |= {key: fields[f"_{key}"] for key in ("out_indices", "output_attentions") if fields.get(f"_{key}")}
     stated = [key for key, default in _defaults(type(config)).items() if default is not None]
     required = {key: _own(config, key) for key in stated if config.attribute_map.get(key, key) in flat}
     nested = {key: value.to_diff_dict() for key, value in fields.items() if _is_config(value)}
@@ -146,6 +151,8 @@ def _related(config: Any, fields: dict[str, Any], arguments: dict[str, Any]) -> 
             result[key] = few if value >= heads else min(value, max(few // 2, 1))
         elif key in ("rope_parameters", "rope_scaling") and value:
             result[key] = sizes.tiny_rope(value)
+        elif key in _TOKEN_LISTS and value:
+            result[key] = None
         elif key.startswith("vision_feature_layer") and isinstance(value, (list, tuple)):
             result[key] = [-1] * len(value)  # The projector's width follows their number.
 
@@ -157,8 +164,8 @@ def _related(config: Any, fields: dict[str, Any], arguments: dict[str, Any]) -> 
     if fields.get("image_grid_pinpoints"):  # The sizes that an image is tiled to: here, one tile.
         result["image_grid_pinpoints"] = [[arguments["vision_config"]["image_size"]] * 2]
 
-    if "use_mamba_kernels" in fields:  # They need CUDA, and Jamba in 4.x raises where they are missing.
-        result["use_mamba_kernels"] = False
+    # The first needs CUDA, without which Jamba raises in 4.x. The second downloads weights.
+    result |= {key: False for key in ("use_mamba_kernels", "use_pretrained_backbone") if key in fields}
     # Without these, batches cannot be padded, classified or decoded.
     if ("vocab_size" in fields or "decoder" in fields) and fields.get("pad_token_id") is None:
         result["pad_token_id"] = 0

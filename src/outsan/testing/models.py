@@ -50,6 +50,14 @@ def tiny_model(model_type_or_config: Any, task: str | None = None, **overrides: 
     if task == "causal" and "masked" in tasks.offers(config) and not config.is_encoder_decoder:
         overrides = {"is_decoder": True} | overrides
     tiny = shrink(config, overrides)
+    # A multimodal type's causal model may be its text part alone, and 4.x hands it the whole config.
+    text = getattr(tiny, "text_config", None)
+    if (
+        task == "causal"
+        and type(text) in auto._model_mapping
+        and tasks.offers(text)[task] == tasks.offers(tiny)[task]
+    ):
+        tiny = text
     tiny.architectures = tiny.architectures or []  # Iterated where a task has several classes.
     with torch.random.fork_rng(devices=[]), _parameter_limit(tiny):
         torch.default_generator.manual_seed(0)  # torch.manual_seed would reseed the GPUs too.

@@ -41,7 +41,8 @@ def _class_names(auto: Any, config: Any) -> list[str]:
     mapping = auto._model_mapping
     if type(config) in mapping._extra_content:
         return [mapping[type(config)].__name__]
-    names = mapping._model_mapping.get(config.model_type, ())
+    # By class, as the name that a type is listed under can differ from its config's `model_type`.
+    names = mapping._model_mapping.get(mapping._reverse_config_mapping.get(type(config).__name__), ())
     return [names] if isinstance(names, str) else list(names)
 
 
