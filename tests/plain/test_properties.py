@@ -1,8 +1,8 @@
-import dataclasses
 import io
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,7 +21,7 @@ def contents(value, into_caches):
         children = value.values()
     elif isinstance(value, tuple | list):
         children = value
-    elif dataclasses.is_dataclass(value) or (into_caches and hasattr(value, "__dict__")):
+    elif hasattr(value, "__dict__") and (into_caches or not isinstance(value, transformers.Cache)):
         children = vars(value).values()
     else:
         children = ()

@@ -23,16 +23,19 @@ def needs(name):
 
 def expected_predictions(trainer):
     outputs = run_directly(trainer.model, trainer.eval_dataset)
-    images = [output.image_hidden_states for output in outputs]
-    if isinstance(images[0], dict):  # The newest versions: the vision tower's output, with a list by image.
-        pooled = [entry.numpy() for each in images for entry in each["pooler_output"]]
-        images = {
-            "last_hidden_state": stack(each["last_hidden_state"] for each in images),
-            "pooler_output": pooled,
-        }
-    else:
-        images = stack(images)
-    return stack(output.logits for output in outputs), images
+    images = [value for output in outputs for name, value in output.items() if name.startswith("image")]
+    return stack(output.logits for output in outputs), join_images(images)
+
+
+def join_images(values):
+    """A tensor at first; later the vision tower's output, which may hold a list by image."""
+    if isinstance(values[0], dict):
+        return {name: join_images([value[name] for value in values]) for name in values[0]}
+    return (
+        [entry.numpy() for value in values for entry in value]
+        if isinstance(values[0], list)
+        else stack(values)
+    )
 
 
 @only_on((4, 40))

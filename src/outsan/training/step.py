@@ -98,7 +98,7 @@ class Step:
             self._nesting(),
             generation_autocast(self._trainer, self._trainer.model, (*args, *kwargs.values())),
         ):
-            output = generate(*args, **kwargs)
+            output = generate(*args, **kwargs | self._spare_copies(kwargs))
         self._generated, self._output = True, output
         # Stock can take nothing but the tokens. A subclass that asks for a dict means to read it.
         from_stock = sys._getframe(1).f_globals.get("__name__", "").startswith("transformers.")

@@ -1,0 +1,213 @@
+"""On real process groups, each example arrives once and in dataset order."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import outsan
+from tests.ranks import run_on_ranks
+from tests.same import assert_same, flatten
+from tests.trainers import collate, has_argument, llama, make_trainer, texts
+from tests.training import models
+from tests.training.test_same_as_stock import GENERATE, INPUTS, Stream
+
+
+def pairs(count=5):
+    rows = texts([4] * 2 * count)
+    return [{"chosen": rows[at], "rejected": rows[count + at]} for at in range(count)]
+
+
+def in_blocks(examples):
+    return collate([each[side] for side in ("chosen", "rejected") for each in examples])
+
+
+def adjacent(examples):
+    return collate([each[side] for each in examples for side in ("chosen", "rejected")])
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return len(self.data)
+
+
+class OwnSampler(transformers.Trainer):
+    def get_test_dataloader(self, data):
+        sampler = torch.utils.data.DistributedSampler(data, shuffle=False) if dist.is_initialized() else None
+        return torch.utils.data.DataLoader(data, 2, sampler=sampler, collate_fn=collate)
+
+
+def accelerator_config(**options):
+    return {"accelerator_config": options} if has_argument("accelerator_config") else options
+
+
+def grouped():
+    return (
+        {"group_by_length": True}
+        if has_argument("group_by_length")
+        else {"train_sampling_strategy": "group_by_length"}
+    )
+
+
+# Rows have one length, or the repeats that fill a batch would change how far it is padded.
+SAME = texts([4] * 7)
+SETUPS = {
+    "attentions": lambda: (llama(output_attentions=True), texts([3, 5, 4, 7, 6, 2, 8]), {}),
+    "one example": lambda: (llama(), SAME[:1], {}),
+    "inputs": lambda: (llama(), SAME, {"args": INPUTS}),
+    "no labels": lambda: (llama(), texts([4] * 5, labels=False), {}),
+    "preprocess": lambda: (
+        llama(),
+        SAME,
+        {"preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)},
+    ),
+    "router logits": lambda: (models.mixtral(), SAME[:5], {}),
+    "beams": lambda: (models.t5(), SAME[:5], {"cls": transformers.Seq2SeqTrainer, "args": GENERATE}),
+    "detection": lambda: (models.detr(), models.detections(), {"data_collator": models.collate_images}),
+    "segmentation": lambda: (
+        models.mask2former(),
+        models.segmentations(),
+        {"data_collator": models.collate_images},
+    ),
+    "pairs in blocks": lambda: (llama(), pairs(), {"data_collator": in_blocks}),
+    "adjacent pairs": lambda: (llama(), pairs(), {"data_collator": adjacent}),
+    "dispatched stream": lambda: (llama(), Stream(SAME), {}),
+    "sharded stream": lambda: (
+        llama(),
+        SizedStream(SAME),
+        {"args": accelerator_config(dispatch_batches=False)},
+    ),
+    "split batches": lambda: (
+        llama(),
+        SAME,
+        {"args": accelerator_config(split_batches=True) | {"per_device_eval_batch_size": 6}},
+    ),
+    "grouped by length": lambda: (llama(), SAME, {"args": grouped()}),
+    "distributed sampler": lambda: (llama(), SAME, {"cls": OwnSampler}),
+    "batch metrics": lambda: (llama(), SAME, {"args": {"batch_eval_metrics": True}}),
+    "no concatenation": lambda: (llama(), SAME, {"args": {"eval_do_concat_batches": False}}),
+}
+
+
+def predict(setup, batch_size=2, patched=True, **options):
+    model, data, keywords = SETUPS[setup]()
+    keywords["args"] = {"per_device_eval_batch_size": batch_size} | keywords.get("args", {})
+    trainer = make_trainer(model, **keywords)
+    assert trainer.accelerator.num_processes == (dist.get_world_size() if dist.is_initialized() else 1)
+    if patched:  # The losses of a batch depend on the repeats in it.
+        outsan.patch(trainer, drop=["aux_loss", "loss_dict"], **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", outsan.OutsanWarning)
+        output = trainer.predict(
+            data, **({"num_beams": 3, "num_return_sequences": 3} if setup == "beams" else {})
+        )
+    calls = trainer.compute_metrics.calls
+    if setup == "batch metrics":
+        assert_same(torch.cat([call.predictions for call in calls]).numpy(), output.predictions)
+    elif calls:
+        assert_same(calls[0].predictions, output.predictions)
+    if setup == "no concatenation":
+        return np.concatenate(output.predictions), np.concatenate(output.label_ids)
+    return output.predictions, output.label_ids, calls[0].inputs if calls and setup == "inputs" else None
+
+
+def assert_close(actual, expected):
+    """A row's last bits depend on the size of its batch."""
+    for one, other in zip(flatten(actual), flatten(expected), strict=True):
+        if other is None:
+            assert one is None
+        else:
+            assert (one.dtype, one.shape) == (other.dtype, other.shape)
+            np.testing.assert_allclose(one, other, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "batch_size"), [(2, 2), (3, 3)])
+@pytest.mark.parametrize("setup", SETUPS)
+def test_ranks_give_the_result_of_one_process(setup, size, batch_size):
+    if not all(has_argument(name) for name in SETUPS[setup]()[2].get("args", {}).keys() - GENERATE.keys()):
+        pytest.skip("this version lacks the option")
+    expected = predict(setup, batch_size)
+    if setup == "router logits":
+        assert len(expected[0][1][0]) == 5 * 4
+    elif setup == "beams" or "pairs" in setup:
+        assert len(expected[0]) == (15 if setup == "beams" else 10)
+    for result in run_on_ranks(size, predict, setup, batch_size):
+        assert_close(result, expected)
+
+
+def test_stock_loses_or_repeats_rows():
+    assert len(predict("pairs in blocks", patched=False)[0]) == 9
+    assert len(run_on_ranks(2, predict, "pairs in blocks", 2, False)[0][0]) == 9
+    assert len(run_on_ranks(2, predict, "beams", 2, False)[0][0]) != 15
+
+
+def evaluate(patched, spill=None):
+    trainer = make_trainer(llama(), texts([3, 5, 4, 7, 6]))
+    loss = (outsan.patch(trainer, spill=spill) if patched else trainer).evaluate()["eval_loss"]
+    return loss, trainer.compute_metrics.last.predictions, trainer.compute_metrics.last.label_ids
+
+
+def test_identical_to_stock_where_stock_is_right(tmp_path):
+    expected = run_on_ranks(2, evaluate, False)
+    assert_same(run_on_ranks(2, evaluate, True), expected)
+    assert_same(run_on_ranks(2, evaluate, True, tmp_path), expected)
+
+
+def predict_rows_that_do_not_divide():
+    model = models.Wrapped(lambda out: {"loss": out.loss, "logits": out.logits, "experts": torch.ones(3)})
+    trainer = outsan.patch(make_trainer(model))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", outsan.OutsanWarning)
+        assert [len(each) for each in trainer.predict(SAME[:6]).predictions] == [6, 9]
+    with pytest.warns(
+        outsan.OutsanWarning, match=r"last rows of 'predictions\.1' include examples that were repeated"
+    ):
+        return [len(each) for each in trainer.predict(SAME[:5]).predictions]
+
+
+def test_rows_that_do_not_divide_arrive_whole_and_warn_only_of_repeats():
+    assert run_on_ranks(2, predict_rows_that_do_not_divide) == [[5, 9]] * 2
+
+
+def predict_with_a_field_on_one_rank(keep):
+    extra = {"extra": torch.ones(2)} if dist.get_rank() == 0 else {}
+    model = models.Wrapped(lambda out: {"loss": out.loss, "logits": out.logits, **extra})
+    with pytest.raises(outsan.OutsanError) as caught:
+        outsan.patch(make_trainer(model), keep=keep).predict(SAME)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("keep", "message"), [(None, "At 'predictions'"), ("extra", "On rank 1: keep names 'extra'")]
+)
+def test_a_fault_on_one_rank_is_raised_on_all(keep, message):
+    first, second = run_on_ranks(2, predict_with_a_field_on_one_rank, keep, timeout=60)
+    assert first == second
+    assert message in first
+
+
+def predict_without_filling():
+    trainer = outsan.patch(make_trainer(llama(), args=accelerator_config(even_batches=False)))
+    with pytest.raises(ValueError, match="3 batches do not go round 2 ranks"):
+        trainer.predict(SAME[:5])
+    return trainer.predict(SAME).label_ids
+
+
+@pytest.mark.skipif(not has_argument("accelerator_config"), reason="this version lacks the option")
+def test_uneven_batches():
+    assert_same(run_on_ranks(2, predict_without_filling)[1], collate(SAME)["labels"].numpy())
+
+
+def predict_a_sharded_stream_of_unknown_length():
+    trainer = outsan.patch(make_trainer(llama(), args=accelerator_config(dispatch_batches=False)))
+    with pytest.warns(outsan.OutsanWarning, match="has no length"):
+        return trainer.predict(Stream(SAME)).label_ids[:7]
+
+
+def test_repeats_that_cannot_be_found_are_announced():
+    assert_same(
+        run_on_ranks(2, predict_a_sharded_stream_of_unknown_length)[1], collate(SAME)["labels"].numpy()
+    )
