@@ -1,7 +1,9 @@
 """A check changes nothing."""
 
 import copy
+import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,10 +115,15 @@ def test_the_trainer_and_its_surroundings_are_untouched(tmp_path):
         def on_prediction_step(self, *args, **kwargs):
             calls.append("callback")
 
+    class Saving(transformers.Trainer):
+        def evaluation_loop(self, *args, **kwargs):
+            Path(self.args.output_dir, "samples").touch()
+            return super().evaluation_loop(*args, **kwargs)
+
     calls = []
     model = Tagger(similarities).eval()
     model.drop.train()
-    trainer = trainer_for(model, tmp_path, callbacks=[Loud()], compute_metrics=calls.append)
+    trainer = trainer_for(model, tmp_path, Saving, callbacks=[Loud()], compute_metrics=calls.append)
 
     def everything():
         holders = (trainer, trainer.state, trainer.accelerator, *model.modules())
@@ -192,3 +199,10 @@ def test_a_compiled_model_is_not_compiled_by_the_check():
     assert graphs == []
     model(**collate(examples()))
     assert graphs
+
+
+def test_a_trainer_that_compiles_still_will(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # The arguments reach accelerate through it.
+    trainer = trainer_for(Tagger(), tmp_path, arguments={"torch_compile_backend": "eager"})
+    assert outsan.check(trainer).ok
+    assert trainer.accelerator.state.dynamo_plugin.backend == "EAGER"

@@ -156,7 +156,8 @@ def test_a_folder_without_a_model(tmp_path, capfd):
 
 @pytest.mark.hub
 def test_a_hub_id(check):
-    assert check("distilbert/distilgpt2") == (0, [])
+    # Where GPT-2's causal mask is a buffer, as in 4.47, backward needs it.
+    assert check("distilbert/distilgpt2") in [(0, []), (0, ["ddp-buffer"])]
 
 
 REMOTE = """

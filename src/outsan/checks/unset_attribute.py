@@ -94,21 +94,31 @@ def _may_be_set(variant: type, built: type, name: str) -> bool:
     if name in _SET_FROM_OUTSIDE:
         return True
     for base in variant.__mro__:
-        for method in _methods(base):
-            stores = [node for node in _attributes(method, ast.Store) if node.attr == name]
-            if method.name == "__init__" and issubclass(built, base):
-                # What a constructor always sets has since been deleted. What it sets under a condition is
-                # usually read under the same one.
-                always = [line.targets for line in method.body if isinstance(line, ast.Assign)]
-                stores = [node for node in stores if not any(node in targets for targets in always)]
-            # As a string, the name is in `hasattr`, `setattr` or `register_buffer`.
-            if stores or any(
-                isinstance(node, ast.Constant) and node.value == name for node in ast.walk(method)
-            ):
-                return True
+        always, sometimes = _assigned(base)
+        # What the constructor always sets, and yet an instance lacks, has been deleted since.
+        if name in sometimes or (name in always and not issubclass(built, base)):
+            return True
     from_outside = re.compile(rf"(?<!\bself)(?<!config)\.{name}\s*=(?!=)")
     forward = _parse(inspect.getattr_static(variant, "forward", None))
     return forward is not None and any(map(from_outside.search, linecache.getlines(forward.file)))
+
+
+@lru_cache(maxsize=1024)
+def _assigned(cls: type) -> tuple[set[str], set[object]]:
+    """The attributes that a class's constructor always sets, and those that the class may set or test for.
+
+    What is set under a condition is usually read under the same one.
+    """
+    always: set[str] = set()
+    sometimes: set[object] = set()
+    for method in _methods(cls):
+        lines = method.body if method.name == "__init__" else []
+        targets = [target for line in lines if isinstance(line, ast.Assign) for target in line.targets]
+        for node in _attributes(method, ast.Store):
+            (always if node in targets else sometimes).add(node.attr)
+        # As a string, a name is in `hasattr`, `setattr` or `register_buffer`.
+        sometimes.update(node.value for node in ast.walk(method) if isinstance(node, ast.Constant))
+    return always, sometimes
 
 
 def _methods(cls: type) -> list[ast.FunctionDef]:

@@ -60,11 +60,15 @@ def protect(model: nn.Module) -> Callable[[], None]:
     # Not setattr: a compiled module passes that on to the module inside, whose buffers have other names.
     attributes = vars(model)
     before = {attribute: attributes[attribute]} if attribute in attributes else {}
+    # The wrapper refreshes its list of buffers only once it has decided to broadcast, and fails on none.
+    refresh = getattr(model, "_assign_modules_buffers", lambda: None)
     attributes[attribute] = {*ignored, *added} if wrapped else [*ignored, *added]
+    refresh()
 
     def undo() -> None:
         attributes.pop(attribute, None)
         attributes.update(before)
+        refresh()
 
     return undo
 

@@ -168,6 +168,8 @@ def _loop(trainer: Any, request: Request, loader: object) -> Any:
     args = trainer.args
     if trainer.compute_metrics is not None:
         trainer.compute_metrics = lambda *_, **__: {}  # It may write files, or need every example.
+    if getattr(trainer, "evaluator", None) is not None:
+        trainer.evaluator = None  # sentence-transformers' loop ends with this, on a dataset of its own.
     # During training the model is not cast for `bf16_full_eval`.
     trainer.is_in_train = trainer.train_dataset is not None and not request.predicting
     if getattr(args, "predict_with_generate", False):

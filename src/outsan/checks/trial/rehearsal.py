@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import chain
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def of_model(model: nn.Module, *others: object) -> Iterator[None]:
     """Within this context the model can be run freely."""
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise Skipped("running the model would initialise its lazy modules; run one forward first")
-    with _uncompiled(), restored(model, *others), torch.inference_mode(False), torch.enable_grad():
+    with restored(model, *others), _uncompiled(model), torch.inference_mode(False), torch.enable_grad():
         yield
 
 
@@ -39,26 +40,32 @@ def of_trainer(trainer: Any, dataset: object) -> Iterator[None]:
     with (
         of_model(trainer.model, trainer, options(trainer), dataset, *parts, *states),
         warnings.catch_warnings(),
+        TemporaryDirectory() as scratch,
     ):
         # `patch` gives each warning once. That is for the real run, and its record of them is put back.
         warnings.simplefilter("ignore", OutsanWarning)
         # Each rank tries by itself. Otherwise a failure on one, or a call from one, would hang the others.
         for state in states:
             vars(state).update(distributed_type=type(kind).NO, num_processes=1, process_index=0)
+        dynamo = accelerator.state.dynamo_plugin
+        dynamo.backend = type(dynamo.backend).NO  # Or preparing the model would compile it.
+        args.output_dir = scratch  # A subclass's own loop may save what it sees.
         trainer.callback_handler.callbacks = []  # They draw progress bars, write logs and count steps.
         # With persistent workers, these would be handed back in place of a loader for the sample.
         vars(trainer).pop("_eval_dataloaders", None)
         yield
 
 
-def _uncompiled() -> AbstractContextManager[object]:
+@contextmanager
+def _uncompiled(model: nn.Module) -> Iterator[None]:
     """Compiling takes minutes, and would leave graphs behind that are guarded on the trial's state."""
-    dynamo = sys.modules.get("torch._dynamo")
-    if dynamo is None:
-        return nullcontext()
-    context: AbstractContextManager[object]
-    if hasattr(torch.compiler, "set_stance"):  # From torch 2.6.
-        context = torch.compiler.set_stance("force_eager")
-    else:
-        context = dynamo.config.patch(disable=True)
-    return context
+    if hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules:  # From torch 2.6.
+        with torch.compiler.set_stance("force_eager"):
+            yield
+        return
+    # Disabling dynamo for a while would mark each function that ran as never to be compiled.
+    for module in model.modules():
+        vars(module).pop("_compiled_call_impl", None)
+        if "_orig_mod" in module._modules:
+            vars(module)["forward"] = module._orig_mod
+    yield
