@@ -14,7 +14,7 @@ to get them."""
 
 LEGEND = """\
 An *entry* is one model type with one task's head. It is *built* if its tiny model gives a finite loss
-with no outsan involved, on an image too where the task has one. The last three columns count built
+with no outsan involved, on an image or audio where the task has one. The last three columns count built
 entries: those on which stock `Trainer.predict` gives every value of the model run directly, as they come
 and then with attentions and hidden states, and those on which outsan is right in every trial. A trial
 that the model fails by itself is left out of all three, and listed under [Known exceptions](#known-

@@ -33,13 +33,15 @@ def examine(model_type, task):
         with torch.no_grad():
             loss = model(**copy.deepcopy(batches[0]))["loss"]
         assert loss.isfinite().all(), "the loss is not finite"
+        if task in ("image-text", "speech"):
+            entry["media"] = _uses_media(model, batches[0])
     if entry["build"]:
         return entry
 
     trials = entry["trials"]
     inputs = {key: value for key, value in batches[0].items() if key not in LABELS}
-    if task == "image-text":
-        entry["images"] = any(value.is_floating_point() for value in inputs.values())
+    if model_type == "cohere_asr_v2":  # It refuses to generate without a prompt.
+        inputs["decoder_input_ids"] = batches[0]["labels"]
     trials["forward"] = forward(model, batches[0])
     if task in ("causal", "seq2seq", "image-text", "speech") and _generates(model):
         trials["generate"] = generate(model, inputs)
@@ -185,6 +187,14 @@ def _trainer(model, batches, with_cache=False):
         yield trainer
     if use_cache is not None:
         model.config.use_cache = use_cache
+
+
+def _uses_media(model, batch):
+    """Whether the loss depends on the image or the audio. A model may accept one and ignore it."""
+    batch = copy.deepcopy(batch)
+    media = [value.requires_grad_() for value in batch.values() if value.is_floating_point()]
+    gradients = torch.autograd.grad(model(**batch)["loss"], media, allow_unused=True) if media else ()
+    return any(gradient is not None for gradient in gradients)
 
 
 def _generates(model):

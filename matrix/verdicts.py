@@ -77,8 +77,8 @@ def check_mistakes(entry):
 
 
 def is_built(entry):
-    """Whether the tiny model gives a finite loss on its example batch, with an image if the task has one."""
-    return "lost" not in entry and not entry["build"] and entry.get("images", True)
+    """Whether the tiny model gives a finite loss, which depends on the image or audio if its task has one."""
+    return "lost" not in entry and not entry["build"] and entry.get("media", True)
 
 
 def reach(entries):

@@ -24,7 +24,7 @@ def audio(model: Any, rows: int, length: int, generator: torch.Generator) -> dic
     else:
         name = "input_features"
         sizes = ("feature_projection_input_dim", "input_feat_per_channel", "num_mel_bins", "input_dim")
-        bins = field(config, *sizes, default=80)
+        bins = config.d_model if config.model_type == "pop2piano" else field(config, *sizes, default=80)
         if config.model_type == "whisper":  # It takes one length only, with time last.
             return {name: torch.randn(rows, bins, 2 * config.max_source_positions, generator=generator)}
         frames *= field(config, "subsampling_factor", default=4)

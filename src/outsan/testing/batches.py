@@ -48,7 +48,7 @@ def _inputs(model: Any, task: str, rows: int, length: int, generator: torch.Gene
     accepted = inspect.signature(model.forward).parameters
     if task in ("image-classification", "detection"):
         return {"pixel_values": pixels(getattr(config, "vision_config", config), rows, generator)}
-    if task == "speech" and "input_ids" not in accepted:
+    if task == "speech" and ("input_ids" not in accepted or config.is_encoder_decoder):
         return audio(model, rows, length, generator)
 
     ids = _text(config, rows, length, generator)

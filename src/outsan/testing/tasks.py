@@ -41,8 +41,9 @@ def _class_names(auto: Any, config: Any) -> list[str]:
     mapping = auto._model_mapping
     if type(config) in mapping._extra_content:
         return [mapping[type(config)].__name__]
-    # By class, as the name that a type is listed under can differ from its config's `model_type`.
-    names = mapping._model_mapping.get(mapping._reverse_config_mapping.get(type(config).__name__), ())
+    # A few types are listed under another name than their config's `model_type`.
+    listed = mapping._reverse_config_mapping.get(type(config).__name__)
+    names = mapping._model_mapping.get(listed, ())
     return [names] if isinstance(names, str) else list(names)
 
 
