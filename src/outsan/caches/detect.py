@@ -43,7 +43,7 @@ def is_cache(value: object) -> bool:
     if any(_defines_caches(base.__module__) for base in named):
         return True
     # A cache is dropped without a word, so elsewhere a name alone is not enough.
-    attributes = getattr(value, "__dict__", {})
+    attributes = vars(value) if any("__dict__" in vars(base) for base in cls.__mro__) else {}
     return hasattr(cls, "get_seq_length") or any(
         all(name in attributes for name in signature) for signature in _SIGNATURES
     )

@@ -15,7 +15,8 @@ def decoder_config(config: Any) -> Any:
     """The part of a composite config that describes the model whose cache this is."""
     for name in ("decoder", "decoder_config", "generator", "thinker_config", "text_config", "llm_config"):
         inner = getattr(config, name, None)
-        if hasattr(inner, "model_type"):
+        # FSMT's `decoder` has a vocabulary and no layers.
+        if getattr(inner, "model_type", "fsmt_decoder") != "fsmt_decoder":
             return decoder_config(inner)
     return config
 
@@ -37,10 +38,13 @@ class Family:
     def local_class(self) -> type | None:
         """The class of a model that has a cache of its own, as recurrent and mixed ones did up to 5.0."""
         for name, value in self._names.items():
-            if isinstance(value, type) and name.endswith("Cache") and "Padding" not in name:
-                # MambaCache lived among the generic classes from 4.43 to 4.53.
-                if value.__module__ != "transformers.cache_utils" or name == "MambaCache":
-                    return value
+            if not (isinstance(value, type) and name.endswith("Cache")):
+                continue
+            # MambaCache was among the generic classes on 4.47 and 4.52.
+            generic = value.__module__ == "transformers.cache_utils" and name != "MambaCache"
+            # Also named so: DeepSeek-V4's layer objects on 5.13, and the caches of audio convolutions.
+            if not (generic or hasattr(value, "lazy_initialization") or "Padding" in name):
+                return value
         return None
 
     @property
@@ -66,6 +70,8 @@ class Family:
     def takes_tuples(self) -> bool:
         from transformers import cache_utils
 
+        if self.local_class or self.preallocated_class:
+            return False
         if not _takes_objects(self._module):
             return True
         # Up to 4.41, `generate` refuses an object unless the outer model vouches for it, and tuples always do.

@@ -79,6 +79,7 @@ def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
         optional = index >= shared or sharing[index] == "reuse" or index in image_layers(config)
         _check_kind(index, parts, kind, optional or kind in _STATELESS_KINDS)
         _check_attention(index, parts, _layer_config(config, index))
+        _check_recurrence(index, parts, kind, config)
         for tensor in tensors_in(parts):
             if len(tensor) != rows:
                 raise misfit(index, f"has a tensor of {len(tensor)} rows", f"the first layer has {rows}")
@@ -101,6 +102,23 @@ def _check_kind(index: int, parts: Parts, kind: str, optional: bool) -> None:
         fits = attends or (optional and not parts)
     if not fits:
         raise misfit(index, f"holds {', '.join(parts) or 'nothing'}", f"in the config it is {kind!r}")
+
+
+def _check_recurrence(index: int, parts: Parts, kind: str, config: Any) -> None:
+    """A model takes a missing state for zeros, and a convolution's for the kernel that it finds."""
+    kernel = _setting(config, "conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim")
+    if kernel is None or kind == "conv" or not ("conv" in parts or "state" in parts):
+        return
+    if not ("conv" in parts and "state" in parts):
+        raise misfit(index, f"holds {', '.join(parts)}", "the model needs both conv and state")
+    for conv in tensors_in(parts["conv"]):
+        # OlmoHybrid on 5.13 leaves out the oldest input, which the next step does not use.
+        if conv.shape[-1] != kernel and not (
+            config.model_type == "olmo_hybrid" and conv.shape[-1] == kernel - 1
+        ):
+            raise misfit(
+                index, f"has a conv of shape {tuple(conv.shape)}", f"the config's kernel is {kernel}"
+            )
 
 
 def _check_attention(index: int, parts: Parts, config: Any) -> None:
@@ -139,6 +157,8 @@ def _head_sizes(config: Any) -> tuple[set[int], set[int]]:
     heads = sizes(r"(key_value|kv)_(n_)?heads$|query_group|head_kv$") or query_heads
     if _setting(config, "multi_query"):
         heads = heads | {1}
+    if config.model_type == "mimo_v2_flash":  # Its code, not its config, doubles them in sliding layers.
+        heads = heads | {2 * count for count in heads}
     dims = sizes(r"head_(dim|size)$|^(d_kv|dim_head|kv_channels)$")
     if not _setting(config, "head_dim"):
         dims |= {width // count for width in sizes(r"hidden_size$|^d_model$") for count in query_heads}

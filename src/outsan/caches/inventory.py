@@ -62,10 +62,11 @@ class Inventory:
         self.place = place
         self._attributes = dict(getattr(owner, "__dict__", {}))
         self._claimed: set[str] = set()
-        # `Cache` is an nn.Module from 4.42 to 4.48, and StaticCache's buffers are its two lists over again.
-        for name, buffer in self._attributes.pop("_buffers", {}).items():
-            if not re.fullmatch(r"(key|value)_cache_\d+", name):
-                self._attributes[name] = buffer
+        # `Cache` is an nn.Module on 4.47, among others, and StaticCache's buffers are its lists over again.
+        for group in ("_buffers", "_modules", "_parameters"):
+            for name, member in self._attributes.pop(group, {}).items():
+                if not re.fullmatch(r"(key|value)_cache_\d+", name):
+                    self._attributes[name] = member
 
     def __contains__(self, name: str) -> bool:
         return name in self._attributes

@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
-from outsan.caches import entries, fit, writers
+from outsan.caches import entries, fit, storage, writers
 from outsan.caches.entries import ATTENTION, Parts
 from outsan.caches.family import Family
 from outsan.caches.reading import read
 from outsan.errors import OutsanTypeError, OutsanValueError, UnsupportedCacheError
 
-# Families whose tuples have, on the versions that use tuples, a layout of their own.
-_OWN_LAYOUT = frozenset({"bloom", "fsmt", "gpt_bigcode", "reformer", "rwkv", "transfo-xl", "xlnet"})
+# Families whose tuples have a layout of their own, on the versions that give them tuples.
+_OWN_LAYOUT = frozenset({"bloom", "ctrl", "fsmt", "gpt_bigcode", "rwkv", "transfo-xl", "xlnet"})
 
 _CANNOT_REBUILD = {
+    "blt": "its two caches belong to different stacks of layers, which one config does not describe",
+    "dory": "the model adds layers to its cache as it loops, which its config does not list",
     "recurrent_gemma": "it keeps its recurrent state on its modules, not in the cache",
 }
 
@@ -54,21 +56,21 @@ def from_legacy(
         )
     length, max_length = _count("length", length), _count("max_length", max_length)
     family = Family(config)
-    if family.config.model_type in _CANNOT_REBUILD:
-        raise _refusal(family, _CANNOT_REBUILD[family.config.model_type])
+    if config.model_type in _CANNOT_REBUILD:
+        raise _refusal(config, _CANNOT_REBUILD[config.model_type])
 
     own = entries.copied(legacy)
-    if family.takes_tuples and not family.local_class and not family.preallocated_class:
-        if family.is_remote or family.config.model_type in _OWN_LAYOUT:
-            return list(own) if family.config.model_type == "rwkv" else own
-    layers = fit.check_layers([_parts(index, entry) for index, entry in enumerate(own)], family.config)
+    if family.takes_tuples and (family.is_remote or family.config.model_type in _OWN_LAYOUT):
+        return _in_own_layout(family, own)
+    layers = [_parts(family, index, entry) for index, entry in enumerate(own)]
+    layers = fit.check_layers(layers, family.config)
     length = fit.tokens_seen(layers, family.config, length)
     if not any(layers):
         return None
     # Later steps write into some caches in place, which an inference tensor forbids outside inference mode.
     with torch.inference_mode(False):
         cache = _build(family, config, layers, length, max_length)
-    if not isinstance(cache, tuple):
+    if not family.takes_tuples:
         _check_nothing_is_lost(cache, layers)
     return cache
 
@@ -83,14 +85,24 @@ def _count(name: str, value: Any) -> int | None:
     return operator.index(value)
 
 
-def _refusal(family: Family, cause: str) -> UnsupportedCacheError:
+def _refusal(config: Any, cause: str) -> UnsupportedCacheError:
     return UnsupportedCacheError(
-        f"The cache of this {family.config.model_type or type(family.config).__name__} model cannot be rebuilt, "
-        f"as {cause}. Run the model on the earlier tokens again instead."
+        f"The cache of this {config.model_type} model cannot be rebuilt, as {cause}. "
+        "Run the model on the earlier tokens again instead."
     )
 
 
-def _parts(index: int, entry: Any) -> Parts:
+def _in_own_layout(family: Family, legacy: tuple[Any, ...]) -> Any:
+    model_type = family.config.model_type
+    if not family.is_remote and any("key" in (entries.unpack(entry) or ()) for entry in legacy):
+        raise _refusal(family.config, "this version of transformers lays its keys out in another way")
+    return list(legacy) if model_type == "rwkv" else legacy
+
+
+def _parts(family: Family, index: int, entry: Any) -> Parts:
+    # Reformer's own tuples, which it returns up to 4.55.
+    if family.config.model_type == "reformer" and isinstance(entry, (tuple, list)) and len(entry) == 2:
+        return storage.filled(buckets=entry[0], hidden=entry[1])
     parts = entries.unpack(entry)
     if parts is None:
         shapes = [tuple(tensor.shape) for tensor in entries.tensors_in(entry)]
@@ -122,6 +134,8 @@ def _build(family: Family, config: Any, layers: list[Parts], length: int, max_le
         return cache
 
     if family.takes_tuples:
+        if family.config.model_type == "reformer":
+            return [(parts.get("buckets"), parts["hidden"]) for parts in layers]
         for index, parts in enumerate(layers):
             if not isinstance(entries.pack(parts), tuple) or "conv" in parts:
                 raise fit.misfit(index, f"holds {', '.join(parts)}", "this model takes keys and values only")
@@ -162,7 +176,9 @@ def _untrimmed(family: Family, parts: Parts, length: int, index: int = -1) -> Pa
     if "key" not in parts or parts["key"].shape[2] == length or index in fit.image_layers(family.config):
         return parts
     if not family.masks_its_window:
-        raise _refusal(family, "this version of transformers attends to tokens that have left the window")
+        raise _refusal(
+            family.config, "this version of transformers attends to tokens that have left the window"
+        )
     return parts | {name: writers.left_padded(parts[name], length) for name in ATTENTION}
 
 

@@ -1,0 +1,167 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from outsan.caches import from_legacy, to_legacy
+from outsan.errors import OutsanTypeError, OutsanValueError, UnsupportedCacheError
+from tests.caches.decoding import cache_of, keyword
+from tests.caches.kinds import WINDOW, named, require
+
+
+def converted(name, length):
+    kind = named(name)
+    run = kind.run()
+    return run, to_legacy(kind.cache(run, length))
+
+
+def trimmed(legacy, tokens):
+    return tuple(tuple(tensor[:, :, -tokens:] for tensor in entry) for entry in legacy)
+
+
+@pytest.mark.parametrize(("name", "length"), [("dynamic", 9), ("hybrid", 9), ("hybrid", 4), ("sliding", 2)])
+def test_length_is_inferred_where_a_layer_holds_every_token(name, length):
+    run, legacy = converted(name, length)
+    assert_close(
+        run.decode(from_legacy(legacy, run.model.config, max_length=12), length),
+        run.cacheless(length),
+        rtol=0,
+        atol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("tokens", [WINDOW - 1, WINDOW])
+def test_length_is_never_guessed(tokens):
+    run, legacy = converted("sliding", 9)
+    with pytest.raises(OutsanValueError, match="Pass length="):
+        from_legacy(trimmed(legacy, tokens), run.model.config)
+
+
+def test_a_recurrent_cache_needs_its_length():
+    run, legacy = converted("mamba", 5)
+    with pytest.raises(OutsanValueError, match="Pass length="):
+        from_legacy(legacy, run.model.config)
+
+
+def test_a_trimmed_window_is_rebuilt_exactly_or_refused():
+    run, legacy = converted("sliding", 9)
+    legacy = trimmed(legacy, WINDOW - 1)
+    if hasattr(transformers.cache_utils, "EncoderDecoderCache"):
+        logits = run.decode(from_legacy(legacy, run.model.config, length=9), 9)
+        assert_close(logits, run.cacheless(9), rtol=0, atol=1e-4)
+    else:
+        with pytest.raises(UnsupportedCacheError, match="left the window"):
+            from_legacy(legacy, run.model.config, length=9)
+
+
+@pytest.mark.parametrize("length", [0, 4, 6])
+def test_a_length_that_the_cache_contradicts_raises(length):
+    run, legacy = converted("dynamic", 5)
+    with pytest.raises(OutsanValueError, match=f"holds 5 tokens, but after {length}"):
+        from_legacy(legacy, run.model.config, length=length)
+
+
+def test_max_length_is_required_only_where_the_cache_is_preallocated():
+    run, legacy = converted("hybrid", 5)
+    if hasattr(transformers.cache_utils, "HybridCache") and not hasattr(run.model.config, "layer_types"):
+        for max_length in (None, 4):
+            with pytest.raises(OutsanValueError, match="Pass max_length="):
+                from_legacy(legacy, run.model.config, max_length=max_length)
+    else:
+        assert from_legacy(legacy, run.model.config).get_seq_length() == 5
+
+
+def each(change):
+    return lambda legacy: tuple(tuple(map(change, entry)) for entry in legacy)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda legacy: legacy[:1], "Layer 1 .* holds nothing"),
+        (lambda legacy: legacy * 2, "the config has 2 layers"),
+        (each(lambda t: t.repeat(1, 2, 1, 1)), "the config gives . heads"),
+        (each(lambda t: t[..., :4]), "heads are 8 wide"),
+        (each(lambda t: t[:, 0]), "holds conv, state"),
+        (lambda legacy: (legacy[0], legacy[1][0]), "is a Tensor"),
+        (lambda legacy: (legacy[0], tuple(t[:1] for t in legacy[1])), "1 rows"),
+        (lambda legacy: (legacy[0], *trimmed(legacy[1:], 2)), "holds 2 tokens"),
+        (lambda legacy: (legacy[0], {"key": legacy[1][0]}), "needs both"),
+        (lambda legacy: [{"key": k, "value": v, "extra": k} for k, v in legacy], "holds key, value, extra"),
+    ],
+)
+def test_a_cache_that_does_not_fit_the_config_raises(spoil, message):
+    run, legacy = converted("dynamic", 5)
+    with pytest.raises(OutsanValueError, match=message):
+        from_legacy(spoil(legacy), run.model.config)
+
+
+@pytest.mark.parametrize("name", ["mamba", "jamba", "qwen3_next"])
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda conv, state: {"conv": conv}, lambda conv, state: {"state": state}, lambda c, s: (c[..., 1:], s)],
+    ids=["no state", "no conv", "short conv"],
+)
+def test_a_recurrent_layer_that_does_not_fit_raises(name, spoil):
+    run, legacy = converted(name, 5)
+    legacy = [spoil(*entry) if entry[0].ndim == 3 else entry for entry in legacy]
+    with pytest.raises(OutsanValueError, match="Layer . of the cache"):
+        from_legacy(legacy, run.model.config, length=5)
+
+
+def test_bad_arguments_raise():
+    run, legacy = converted("dynamic", 5)
+    config = run.model.config
+    with pytest.raises(OutsanTypeError, match=r"to_legacy\(cache\)"):
+        from_legacy(transformers.DynamicCache(), config)
+    with pytest.raises(OutsanTypeError, match=r"model\.config"):
+        from_legacy(legacy, run.model)
+    with pytest.raises(OutsanTypeError, match="length is a float"):
+        from_legacy(legacy, config, length=5.0)
+    with pytest.raises(OutsanValueError, match="max_length is -1"):
+        from_legacy(legacy, config, max_length=-1)
+
+
+def test_an_empty_cache_is_no_cache():
+    config = transformers.LlamaConfig()
+    assert from_legacy((), config) is None
+    with pytest.raises(OutsanValueError, match="empty"):
+        from_legacy((), config, length=3)
+
+
+@pytest.mark.parametrize("model_type", ["blt", "dory", "recurrent_gemma"])
+def test_a_family_that_cannot_be_rebuilt_says_why(model_type):
+    require(model_type in transformers.CONFIG_MAPPING)
+    with pytest.raises(UnsupportedCacheError, match=f"{model_type} model cannot be rebuilt, as"):
+        from_legacy((), transformers.CONFIG_MAPPING[model_type]())
+
+
+def test_blooms_two_layouts_are_never_confused():
+    run, own = converted("bloom", 8)  # As many tokens as a head is wide, so that shapes cannot tell.
+    other = each(lambda t: t.flatten(0, 1) if t.ndim == 4 else t.unflatten(0, (2, -1)))(own)
+    with pytest.raises((OutsanValueError, UnsupportedCacheError)):
+        from_legacy(other, run.model.config)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "hybrid", "mamba", "t5"])
+def test_the_config_is_unchanged_and_inference_mode_does_no_harm(name):
+    run, legacy = converted(name, 9)
+    before = copy.deepcopy(run.model.config.to_dict())
+    with torch.inference_mode():
+        rebuilt = from_legacy(legacy, run.model.config, length=9, max_length=12)
+    assert run.model.config.to_dict() == before
+    assert_close(run.decode(rebuilt, 9), run.cacheless(9), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dynamic", "sliding"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generate_goes_on(name, beams):
+    run = named(name).run(tokens=7, padding=2)
+    options = {"attention_mask": run.mask, "max_new_tokens": 5, "num_beams": beams, "pad_token_id": 0}
+    expected = run.model.generate(run.ids, **options)
+
+    legacy = each(lambda t: t.repeat_interleave(beams, dim=0))(to_legacy(cache_of(run.forward(0, 6))))
+    rebuilt = from_legacy(legacy, run.model.config, length=6)
+    assert torch.equal(run.model.generate(run.ids, **options, **{keyword(run.model): rebuilt}), expected)
