@@ -1,4 +1,4 @@
-"""The reported failures: stock raises the reported error on the versions that have it, and patched is exact."""
+"""The reported failures: stock raises on the versions that have them, and patched is exact."""
 
 import pytest
 import torch
@@ -86,7 +86,7 @@ def test_b_patched():
 
 
 def test_c():
-    with pytest.raises(RuntimeError, match="expected m1 and m2 to have the same dtype|mat1 and mat2"):
+    with pytest.raises(RuntimeError, match="expected m1 and m2 to have the same dtype"):
         founding.case_c().evaluate()
 
     trainer = outsan.patch(founding.case_c())

@@ -31,7 +31,6 @@ from tests.training.test_same_as_stock import GENERATE, INPUTS
 
 DIRECT = run_directly(llama(output_hidden_states=True), texts())
 LOGITS = stack(output.logits for output in DIRECT)
-LABELS = stack(batch["labels"] for batch in batches(texts()))
 Named = collections.namedtuple("Named", "logits cache")
 
 
@@ -173,10 +172,10 @@ def test_neither_affects_the_loss(options):
 
 @pytest.mark.parametrize("generate", [False, True])
 def test_edits_to_the_batch_do_not_reach_the_metrics(generate):
-    def build():
+    def build(edits=True):
         def edit(_model, _args, kwargs, _output):
             for name in ("labels", "input_ids"):
-                if kwargs.get("labels") is not None:
+                if edits and kwargs.get("labels") is not None:
                     kwargs[name].fill_(1)
 
         model = models.t5()
@@ -184,10 +183,11 @@ def test_edits_to_the_batch_do_not_reach_the_metrics(generate):
         args = INPUTS | {"predict_with_generate": generate, "generation_max_length": 2}
         return make_trainer(model, cls=transformers.Seq2SeqTrainer, args=args)
 
-    assert not np.array_equal(build().predict(texts()).label_ids, LABELS)
+    labels = build(edits=False).predict(texts()).label_ids
+    assert not np.array_equal(build().predict(texts()).label_ids, labels)
     trainer = outsan.patch(build())
     trainer.evaluate()
-    assert_same(trainer.compute_metrics.last.label_ids, LABELS)
+    assert_same(trainer.compute_metrics.last.label_ids, labels)
     assert_same(trainer.compute_metrics.last.inputs, stack(batch["input_ids"] for batch in batches(texts())))
 
 
@@ -237,6 +237,30 @@ def test_a_list_by_example_in_the_output(length):
     data = texts([4] * 5)
     expected = [row[:length].numpy() for output in run_directly(llama(), data) for row in output.logits]
     assert_same(predict(model, data).predictions, expected)
+
+
+@pytest.mark.parametrize(("name", "examples"), [("pooler_output", 4), ("features", 5)])
+def test_a_tuple_by_image_in_the_output(name, examples):
+    model = Wrapped(lambda out: {"loss": out.loss, "image_outputs": {name: out.logits.unbind()}})
+    data = texts([4] * examples)
+    expected = [row.numpy() for output in run_directly(llama(), data) for row in output.logits]
+    assert len(make_trainer(model).predict(data).predictions[name]) < examples
+    assert_same(predict(model, data).predictions, {name: expected})
+
+
+def test_entries_that_do_not_line_up_with_examples_all_arrive_with_a_warning():
+    model = Wrapped(lambda out: {"loss": out.loss, "by token": list(out.logits[0, :, 0])})
+    with pytest.warns(OutsanWarning, match="do not line up"):
+        assert len(predict(model).predictions) == 5 + 7 + 6 + 8
+
+
+def test_a_field_that_some_batches_lack_is_an_error_that_keep_cures():
+    def edit(out):
+        return {"loss": out.loss, "logits": out.logits, "image": out.logits if len(out.logits) > 1 else None}
+
+    with pytest.raises(outsan.StructureMismatchError, match=r"batch 3 has a tensor.*patch with keep"):
+        predict(Wrapped(edit))
+    assert_same(predict(Wrapped(edit), keep="logits").predictions, LOGITS)
 
 
 def test_grouping_by_length_does_not_shuffle_predictions():

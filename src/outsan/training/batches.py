@@ -12,9 +12,10 @@ from outsan.collect.transport import Ranks
 from outsan.paths import Keys, place
 from outsan.plain.tree import Plain, map_leaves
 from outsan.training import collator
+from outsan.training.lists import ExampleLists
 from outsan.training.loader import Loader, Share
 from outsan.training.options import Options
-from outsan.training.rows import are_batches, candidate_lists, without_repeats
+from outsan.training.rows import without_repeats
 
 
 class Batch(NamedTuple):
@@ -24,19 +25,12 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """The batches of one evaluation. Every rank sees them all, and so draws the same conclusions.
-
-    Attributes:
-        lists: The keys of the lists that hold one entry an example. It only ever grows.
-    """
+    """The batches of one evaluation. Every rank sees them all, and so draws the same conclusions."""
 
     def __init__(self, trainer: Any, dataloader: Any, ranks: Ranks, options: Options) -> None:
-        self._label_names = trainer.label_names
         self._dataloader, self._ranks, self._options = dataloader, ranks, options
         self.loader = Loader(dataloader, ranks.rank, ranks.size)
-        self.lists: list[Keys] = []
-        # Lists that so far could be either, with their length. They join by position until a batch tells.
-        self._doubtful: dict[Keys, int] = {}
+        self.lists = ExampleLists(trainer, dataloader, options)
         self._step = 0
         self._sortable = True
 
@@ -45,7 +39,7 @@ class Batches:
         share = self.loader.share(self._step, rows)
         received = self._from_every_rank(make, share, rows)
         if self._step == 0:
-            self._study(*received[0])
+            self._warn_of_limits(*received[0][1:])
         self._step += 1
 
         batches, shards = [], set()
@@ -53,11 +47,12 @@ class Batches:
             if share.shard in shards or share.real == 0 < share.examples:
                 continue
             shards.add(share.shard)
-            if self._doubtful:
-                self._settle_doubts(values, rows)
+            self.lists.observe(values, rows)
             if share.real < share.examples:
                 blocks = self._blocks(rows, share.examples)
-                values = without_repeats(values, self.lists, share.examples, share.real, blocks, self._stuck)
+                values = without_repeats(
+                    values, self.lists.keys, share.examples, share.real, blocks, self._stuck
+                )
             batches.append(Batch(rank, values, share.positions if self._sortable else None))
         return batches
 
@@ -82,8 +77,7 @@ class Batches:
             for theirs, (outline, share, rows) in zip(tensors, notes, strict=True)
         ]
 
-    def _study(self, values: Plain, share: Share, rows: int) -> None:
-        self._find_lists(values, rows)
+    def _warn_of_limits(self, share: Share, rows: int) -> None:
         if share.positions is not None and self._blocks(rows, share.examples) != 1:
             self._sortable = False
             self._options.warn(
@@ -97,34 +91,6 @@ class Batches:
                 "The last batch may repeat examples, because this iterable dataset has no length. Give it "
                 "one, or leave dispatch_batches on.",
             )
-
-    def _find_lists(self, values: Plain, rows: int) -> None:
-        others = {field: value for field, value in values.items() if field != "label_ids"}
-        for keys, items in candidate_lists(others, rows, (), (list,)):
-            if are_batches(items, rows):
-                self._doubtful[keys] = rows
-            else:
-                self.lists.append(keys)
-
-        # Stock makes a tuple of several labels, and unwraps a single one.
-        labels, names = values.get("label_ids", ()), self._label_names or ["labels"]
-        several = type(labels) is tuple and len(labels) == len(names) > 1
-        for at, value in enumerate(labels if several else [labels]):
-            top: Keys = ("label_ids", at) if several else ("label_ids",)
-            for keys, items in candidate_lists(value, rows, top, (list, tuple)):
-                if not are_batches(items, rows) or (
-                    keys == top and collator.lists_examples(self._dataloader, names[at], rows)
-                ):
-                    self.lists.append(keys)
-
-    def _settle_doubts(self, values: Plain, rows: int) -> None:
-        found = dict(candidate_lists(values, rows, (), (list,)))
-        for keys, length in list(self._doubtful.items()):
-            if keys not in found:
-                del self._doubtful[keys]
-            elif rows != length or not are_batches(found[keys], rows):
-                del self._doubtful[keys]
-                self.lists.append(keys)
 
     def _blocks(self, rows: int, examples: int) -> int | None:
         if rows == examples:

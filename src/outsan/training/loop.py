@@ -17,7 +17,7 @@ from outsan.collect.joining import join
 from outsan.collect.outline import dissect
 from outsan.collect.store import Store
 from outsan.collect.transport import Ranks
-from outsan.errors import OutsanError
+from outsan.errors import OutsanError, StructureMismatchError
 from outsan.plain.tree import Plain, map_leaves
 from outsan.training import cleaning
 from outsan.training.batches import Batch, Batches
@@ -124,7 +124,10 @@ class _Loop:
             nothing = loss_only and fault is None and predictions is None and labels is None
             batches = [] if nothing else self.batches.exchange(values, rows)
         if batches and self._stored:
-            self._keep(batches)
+            try:
+                self._keep(batches)
+            except StructureMismatchError as error:
+                raise StructureMismatchError(f"{error} To choose fields, patch with keep or drop.") from None
         if self._each_step:
             self._latest = batches
         self._loss_is_next = loss is not None
@@ -139,12 +142,12 @@ class _Loop:
     def _keep(self, batches: list[Batch]) -> None:
         assert self._store is not None
         if self._joined:
-            for keys in self.batches.lists[self._lists_known :]:
+            for keys in self.batches.lists.keys[self._lists_known :]:
                 self._store.mark_per_example(keys)
-            self._lists_known = len(self.batches.lists)
+            self._lists_known = len(self.batches.lists.keys)
             for batch in batches:
                 values = map_leaves(_widen, batch.values)
-                self._store.add(*dissect(values, self.batches.lists, batch.positions))
+                self._store.add(*dissect(values, self.batches.lists.keys, batch.positions))
         else:
             steps = {name: [map_leaves(_widen, value)] for name, value in self._join(batches).items()}
             self._store.add(*dissect(steps, [(name,) for name in steps]))
@@ -153,7 +156,7 @@ class _Loop:
         if self._trainer.accelerator.num_processes == 1:
             return batches[0].values
         names = [f"rank {batch.rank}" for batch in batches]
-        return join([batch.values for batch in batches], names, self.batches.lists, _PAD)
+        return join([batch.values for batch in batches], names, self.batches.lists.keys, _PAD)
 
     def arrays(self) -> dict[str, Any]:
         """All that was kept, as NumPy arrays."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from outsan.paths import Keys
-from outsan.plain.tree import CONTAINERS, Plain, entries, leaves
+from outsan.plain.tree import CONTAINERS, Plain, entries
 
 
 def main_input(trainer: Any) -> str:
@@ -23,26 +23,6 @@ def count_rows(trainer: Any, inputs: Any) -> int:
     tensors = (len(value) for value in values if isinstance(value, Tensor) and value.ndim)
     lists = (len(value) for value in values if isinstance(value, list | tuple))
     return next(tensors, None) or next(lists, 0)
-
-
-def candidate_lists(
-    tree: Plain, rows: int, keys: Keys, kinds: tuple[type, ...]
-) -> Iterator[tuple[Keys, Plain]]:
-    """The outermost sequences of `kinds` in `tree` that may hold one entry a row, with their keys."""
-    if type(tree) in kinds and len(tree) == rows > 0 and _are_alike(tree):
-        yield keys, tree
-    elif type(tree) in CONTAINERS:
-        for key, child in entries(tree):
-            yield from candidate_lists(child, rows, (*keys, key), kinds)
-
-
-def are_batches(items: Plain, rows: int) -> bool:
-    """Whether each entry could also be a whole batch, as in a list of as many layers as rows."""
-    return all(leaf.shape[:1] == (rows,) for leaf in leaves(items))
-
-
-def _are_alike(items: Collection[Plain]) -> bool:
-    return len({item.ndim if isinstance(item, Tensor) else type(item) for item in items}) == 1
 
 
 def without_repeats(
