@@ -6,16 +6,15 @@ from pathlib import Path
 
 import nox
 
-from matrix.cells import install, read_cells
-
-CELLS = read_cells()
+from matrix.cells import install
+from matrix.sessions import CELLS, in_each_cell
 
 # What each cell found. The sessions share nox's process.
 _outcomes = {}
 
 
 @nox.session
-@nox.parametrize("python,cell", [nox.param(cell.python, cell, id=name) for name, cell in CELLS.items()])
+@in_each_cell
 def gate(session, cell):
     """Run `outsan check` in one cell: -- [--with PACKAGE]... [check's options] TARGET [-- arguments]."""
     split = session.posargs.index("--") if "--" in session.posargs else len(session.posargs)

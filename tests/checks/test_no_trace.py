@@ -125,8 +125,12 @@ def test_the_trainer_and_its_surroundings_are_untouched(tmp_path):
     model.drop.train()
     trainer = trainer_for(model, tmp_path, Saving, callbacks=[Loud()], compute_metrics=calls.append)
 
+    trainer.accelerator.owner = (
+        trainer  # A way back to the trainer, as sentence-transformers' model card has.
+    )
+
     def everything():
-        holders = (trainer, trainer.state, trainer.accelerator, *model.modules())
+        holders = (trainer, trainer.args, trainer.state, trainer.accelerator, *model.modules())
         attributes = [{name: id(value) for name, value in vars(holder).items()} for holder in holders]
         hooks = [len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules()]
         return attributes, hooks, [p.grad for p in model.parameters()], list(tmp_path.rglob("*"))
@@ -184,6 +188,18 @@ def test_a_one_shot_iterable_is_not_used_up(tmp_path, wrap):
     assert "would use up" in report.skipped["train-step"]
     assert "would use up" in report.skipped["ragged-output"]
     assert len(list(source)) == len(examples())
+
+
+@pytest.mark.gpu
+def test_on_a_gpu(tmp_path):
+    def run(checked):
+        arguments = {"use_cpu": False, "fp16": True}
+        trainer = trainer_for(Tagger(similarities), tmp_path, arguments=arguments)
+        if checked:
+            assert {finding.code for finding in outsan.check(trainer).findings} == {"ragged-output"}
+        return torch.cuda.get_rng_state().tolist(), trained(trainer)[0]
+
+    assert run(checked=True) == run(checked=False)
 
 
 def test_lazy_modules_stay_lazy():

@@ -153,7 +153,7 @@ def _check(
 def _marked(evaluated: Evaluation, findings: Iterable[Finding]) -> str:
     """The model's output as a tree, if it has a fault to show."""
     codes = {each.CODE for each in _OF_OUTPUTS}
-    paths = {path for step in evaluated.steps for path in step.returned}
+    paths = [path for path, _ in evaluation.output_leaves(evaluated.output)]
     marks: dict[str, str] = {}
     for finding in findings:
         if finding.code in codes and any(f"{path}.".startswith(f"{finding.path}.") for path in paths):

@@ -242,7 +242,7 @@ def _kept_by_stock(model: nn.Module, output: object, ignore_keys: list[str] | No
     if ignore_keys is None and config is not None:
         ignore_keys = getattr(config, "keys_to_ignore_at_inference", None)
         ignore_keys = _ignored_by_default() if ignore_keys is None else ignore_keys
-    return _outline(_fields(output, [*(ignore_keys or ()), "loss"]))
+    return _outline(output_leaves(output, [*(ignore_keys or ()), "loss"]))
 
 
 def _ignored_by_default() -> list[str]:
@@ -252,7 +252,7 @@ def _ignored_by_default() -> list[str]:
     return [name for name in CACHE_SPELLINGS if name in literals]
 
 
-def _fields(output: object, ignored: Collection[str] = ()) -> Iterator[tuple[str, object]]:
+def output_leaves(output: object, ignored: Collection[str] = ()) -> Iterator[tuple[str, object]]:
     """The leaves of an output, by the paths that `keep` and `drop` know them by."""
     if isinstance(output, dict):
         respelled = CACHE_SPELLINGS if hasattr(output, "to_tuple") else ()  # That is a `ModelOutput`.
@@ -269,7 +269,7 @@ def _named(predictions: object, outputs: list[object]) -> dict[str, Leaf]:
         return id(leaf)
 
     candidates: dict[object, list[str]] = {}
-    for path, leaf in _fields(outputs[-1] if outputs else ()):
+    for path, leaf in output_leaves(outputs[-1] if outputs else ()):
         candidates.setdefault(identity(leaf), []).append(path)
     found = () if predictions is None else leaves(predictions, "predictions")
     return _outline(((candidates.get(identity(leaf)) or [path]).pop(0), leaf) for path, leaf in found)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from outsan.checks.trial.leaves import address
 from outsan.checks.trial.writes import BeforeWrite
 
 _DICTS = (dict, OrderedDict, defaultdict)
@@ -38,21 +39,16 @@ def restored(*roots: object) -> Iterator[None]:
     with ExitStack() as undo:
         held = list(_reachable(roots))
         tensors = [value for value in held if isinstance(value, torch.Tensor)]
-        for value in [*held, *_global_generators()]:
+        for value in [*held, *{tensor.device for tensor in tensors}, *_global_generators()]:
             _remember(value, undo)
-        for device in {tensor.device for tensor in tensors}:
-            backend = getattr(torch, device.type, None)
-            if device.type != "cpu" and backend is not None:
-                undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
 
         def keep_values(tensor: torch.Tensor) -> None:
             undo.callback(tensor.copy_, tensor.to("cpu", copy=True))
 
         # Writing back through `data` leaves the version counter, and so a graph of the caller's, alone.
         aliases = [_remember_tensor(tensor, undo) for tensor in tensors if _is_ordinary(tensor)]
-        for buffer in {
-            b for module in held if isinstance(module, nn.Module) for b in module._buffers.values()
-        }:
+        buffers = (b for module in held if isinstance(module, nn.Module) for b in module._buffers.values())
+        for buffer in buffers:
             if buffer is not None and _is_ordinary(buffer) and buffer.numel() <= _MAX_EAGER:
                 undo.callback(_put_back, buffer.data, buffer.data.clone())
         with BeforeWrite(aliases, keep_values):
@@ -60,24 +56,24 @@ def restored(*roots: object) -> Iterator[None]:
 
 
 def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
-    seen = set()
-    pending = [(root, True) for root in roots]
+    seen, followed = set(), set(map(id, roots))
+    pending = list(roots)
     while pending:
-        value, followed = pending.pop()
+        value: Any = pending.pop()
         if id(value) in seen:
             continue
         seen.add(id(value))
         yield value
         if type(value) in (*_CONTAINERS, tuple):
-            items: Any = value.values() if isinstance(value, dict) else value
             tokens = isinstance(value, list) and value and isinstance(value[0], (int, float))
-            if len(items) <= _MAX_WALKED and not tokens:
-                pending += [(item, False) for item in items]
-        elif followed or isinstance(value, _FOLLOWED_TYPES) or dataclasses.is_dataclass(value):
+            if len(value) <= _MAX_WALKED and not tokens:
+                pending += value.values() if isinstance(value, dict) else value
+        elif id(value) in followed or isinstance(value, _FOLLOWED_TYPES) or dataclasses.is_dataclass(value):
             attributes = getattr(value, "__dict__", None)
             if isinstance(attributes, dict):
+                followed.update(id(attributes[name]) for name in _FOLLOWED_NAMES if name in attributes)
                 yield attributes
-                pending += [(item, name in _FOLLOWED_NAMES) for name, item in attributes.items()]
+                pending += attributes.values()
 
 
 def _global_generators() -> list[object]:
@@ -88,6 +84,10 @@ def _remember(value: Any, undo: ExitStack) -> None:
     numpy: Any = sys.modules.get("numpy.random")
     if type(value) in _CONTAINERS:
         undo.callback(_refill, value, value.copy())
+    elif isinstance(value, torch.device):
+        backend = getattr(torch, value.type, None)
+        if backend is not None and hasattr(backend, "get_rng_state") and backend.is_available():
+            undo.callback(backend.set_rng_state, backend.get_rng_state(value), value)
     elif value is random or type(value) is random.Random:
         undo.callback(value.setstate, value.getstate())
     elif isinstance(value, torch.Generator) or (
@@ -116,7 +116,8 @@ def _remember_tensor(tensor: torch.Tensor, undo: ExitStack) -> torch.Tensor:
 
     def put_back() -> None:
         tensor.grad = None
-        tensor.data = data  # `Module.to` replaces it, as under `bf16_full_eval`.
+        if address(tensor) != address(data):  # `Module.to` replaces it, as under `bf16_full_eval`.
+            tensor.data = data
         tensor.requires_grad, tensor.grad = requires_grad, grad
 
     undo.callback(put_back)
