@@ -1,4 +1,4 @@
-"""Every kind of cache that the tests produce with a real model. Each is a row of the table in docs/caches.md."""
+"""Every kind of cache that the tests make with a real model: the rows of the table in docs/caches.md."""
 
 import functools
 import inspect
@@ -88,6 +88,7 @@ class Kind:
     task: str = "causal"
     rows: int = 2
     prompt: int = 2 * WINDOW  # The tokens that go in at once. The rest follow one a step.
+    beams: bool = True
     lossy: bool = False
     # Why, on some versions, the model's own cache does not give the logits of a pass without one.
     defect: str | None = None
@@ -150,13 +151,14 @@ KINDS = [
         "unlimited_ocr",
         preallocated("StaticCache"),
         task="image-text",
+        beams=False,  # Reordering leaves its prefix behind, and parts its window from the buffer that it reads.
         prompt=2,
         defect=ALL_PROMPT,
     ),
     Kind("recurrent", "mamba"),
     Kind("recurrent", "mamba2", overrides=ONE_CHUNK, defect="decoding without kernels is wrong on 4.47"),
     Kind("recurrent", "falcon_mamba"),
-    Kind("recurrent", "xlstm", prompt=1),
+    Kind("recurrent", "xlstm", overrides={"chunk_size": 64}),
     Kind("mixed", "jamba", overrides=NO_KERNELS),
     Kind("mixed", "zamba", overrides=NO_KERNELS),
     Kind("mixed", "zamba2", overrides=ONE_CHUNK | {"use_mem_rope": True}),
@@ -169,7 +171,8 @@ KINDS = [
     Kind("mixed", "minimax", defect=PARTLY_REORDERED),
     Kind("mixed", "nemotron_h", overrides=ONE_CHUNK),
     Kind("mixed", "inkling_text"),
-    Kind("static mixed", "inkling_text", preallocated("StaticCache")),
+    # Inkling decodes wrongly from its own static cache, which is therefore given the prompt alone.
+    Kind("static mixed", "inkling_text", preallocated("StaticCache"), prompt=2 * WINDOW + 1),
     Kind("own layout", "bloom"),
     Kind("own layout", "gpt_bigcode"),
     Kind("own layout", "reformer", defect="decoding ignores the attention mask"),

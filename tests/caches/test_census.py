@@ -16,7 +16,8 @@ NOT_CONVERTED = {
     r"Cache|CacheLayerMixin|LinearAttentionCacheLayerMixin|BaseQuantizedLayer|QuantizedLayer|CacheProcessor"
     r"|QuantizedCacheProcessor": "a base class",
     r"\w*CacheConfig|KeyValuesWrapper|HFCacheProxy|_BCCacheNameMeta|HookedDummyCache|\w+WithStaticCache"
-    r"|\w+WithHybridCache|AssistantVocabTranslatorCache|OmDetTurboLRUCache|KVSharingDict": "not a model's past",
+    r"|\w+WithHybridCache|AssistantVocabTranslatorCache|OmDetTurboLRUCache": "not a model's past",
+    r"KVSharingDict|ModelOutput": "a mapping, whose contents are data",
     r"PagedAttentionCache|\w*CacheAllocator|CachePool": "a pool that many requests share; no output holds it",
     r"\w+VideoInferenceCache": "image features, kept in a session that the caller owns",
     r"LiquidCodecISTFTCache|Nemotron3DiarizationSpeakerCache": "the state of a stream, with no layers",
@@ -28,6 +29,8 @@ NOT_RUN = {
     r"MtpCache|DFlashCache": "a DynamicCache with an offset",
     r"(Kyutai|MuseSpark|Nemotron|Pocket|VibeVoice)\w+(PaddingCache|CacheLayer)": "as Mimi's or Voxtral's",
     r"(Nemotron\w+|ParakeetTDT)DecoderCache": "as ParakeetRNNTDecoderCache",
+    r"SinkCache": "run where it works; from 4.53 its constructor only raises",
+    r"ReformerDynamicCache": "run where it is returned; on 4.55 the model turns it into a tuple",
     r"Lfm2MoeHybridConvCache": "as Lfm2HybridConvCache",
 }
 # Converted by tests of their own, in this file or in test_reading.py.

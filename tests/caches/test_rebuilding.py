@@ -107,7 +107,7 @@ def test_a_cache_that_does_not_fit_the_config_raises(spoil, message):
 def test_a_recurrent_layer_that_does_not_fit_raises(name, spoil):
     run, legacy = converted(name, 5)
     legacy = [spoil(*entry) if entry[0].ndim == 3 else entry for entry in legacy]
-    with pytest.raises(OutsanValueError, match="Layer . of the cache"):
+    with pytest.raises(OutsanValueError, match=r"Layer \d of the cache"):
         from_legacy(legacy, run.model.config, length=5)
 
 

@@ -34,7 +34,9 @@ def test_decoding_goes_on(kind, scenario, record_property):
     length = length or max(kind.prompt, WINDOW)
     run = kind.run(length + STEPS, padding)
     cache = kind.cache(run, length)
-    if beams and (cache := run.reorder(cache, torch.tensor(beams) % kind.rows)) is None:
+    if beams:
+        cache = run.reorder(cache, torch.tensor(beams) % kind.rows) if kind.beams else None
+    if cache is None:
         pytest.skip("this cache has no beam search")
 
     with warnings.catch_warnings():

@@ -49,7 +49,7 @@ class Family:
 
     @property
     def preallocated_class(self) -> type | None:
-        """From 4.42 to 4.52, Gemma2 and its like leave their window to the cache: a dynamic one ignores it."""
+        """Up to 4.52, Gemma2 and its like leave their window to the cache, and a dynamic one ignores it."""
         if any(name in self._names for name in _WINDOW_MASKS):
             return None
         if not str(getattr(self.config, "cache_implementation", None)).startswith("hybrid"):
@@ -74,7 +74,7 @@ class Family:
             return False
         if not _takes_objects(self._module):
             return True
-        # Up to 4.41, `generate` refuses an object unless the outer model vouches for it, and tuples always do.
+        # Up to 4.41 all take tuples, and `generate` takes an object only if the outer model does too.
         return not _takes_objects(self._outer) and not hasattr(cache_utils, "EncoderDecoderCache")
 
 

@@ -16,7 +16,8 @@ _STATELESS_KINDS = ("mlp", "moe", "dummy")
 
 def misfit(index: int, found: str, expected: str) -> OutsanValueError:
     return OutsanValueError(
-        f"Layer {index} of the cache {found}, but {expected}. Pass the config of the model that made the cache."
+        f"Layer {index} of the cache {found}, but {expected}. "
+        "Pass the config of the model that made the cache."
     )
 
 
@@ -178,8 +179,8 @@ def tokens_seen(layers: list[Parts], config: Any, length: int | None) -> int:
         whole += [parts["hidden"].shape[1] for parts in layers if "hidden" in parts]
         if not whole and any(layers):
             raise OutsanValueError(
-                "No layer of this cache provably holds every token, so it does not tell how many the model has "
-                "seen. Pass length=, counting padding."
+                "No layer of this cache provably holds every token, so it does not tell how many the model "
+                "has seen. Pass length=, counting padding."
             )
         length = max(whole, default=0)
     if length and not any(layers):
@@ -188,9 +189,9 @@ def tokens_seen(layers: list[Parts], config: Any, length: int | None) -> int:
         needed = length - prefix if size is None else min(length - prefix, size - 1)
         if not needed <= tokens <= length - prefix:
             raise OutsanValueError(
-                f"Layer {index} of the cache holds {prefix + tokens} tokens, but after {length} it should hold "
-                f"{prefix + needed}. Pass as length= the number of tokens that went through the model, padding "
-                "included; `generate` never feeds it the last one."
+                f"Layer {index} of the cache holds {prefix + tokens} tokens, but after {length} it should "
+                f"hold {prefix + needed}. Pass as length= the number of tokens that went through the model, "
+                "padding included; `generate` never feeds it the last one."
             )
     return length
 

@@ -18,8 +18,8 @@ def to_legacy(cache: Any) -> tuple[Any, ...]:
     """Copy what a cache holds into a tuple with one entry a layer.
 
     An entry is `(key, value)`, each `(batch, heads, tokens, dim)`; `(key, value, cross_key, cross_value)`;
-    `(conv, state)`; `()` for a layer that holds nothing; or, for any other layer, a dict by name. Only written
-    tokens are there, oldest first and dequantized, and later generation does not change them.
+    `(conv, state)`; `()` for a layer that holds nothing; or, for any other layer, a dict by name. Only
+    written tokens are there, oldest first and dequantized, and later generation does not change them.
 
     Args:
         cache: A cache of any supported version of transformers, or of a class registered with `cache=True`.

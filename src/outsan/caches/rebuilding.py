@@ -109,7 +109,7 @@ def _parts(family: Family, index: int, entry: Any) -> Parts:
         raise fit.misfit(
             index,
             f"is a {type(entry).__name__} with shapes {shapes}",
-            "this model takes (key, value), each (batch, heads, tokens, dim), or another entry of to_legacy's",
+            "this model takes entries such as (key, value), each (batch, heads, tokens, dim)",
         )
     return parts
 
@@ -123,8 +123,8 @@ def _build(family: Family, config: Any, layers: list[Parts], length: int, max_le
     if family.preallocated_class:
         if max_length is None or max_length < length:
             raise OutsanValueError(
-                f"On this version of transformers, {family.config.model_type} needs a preallocated cache. Pass "
-                f"max_length=: the {length} tokens seen and all those to come."
+                f"On this version of transformers, {family.config.model_type} needs a preallocated cache. "
+                f"Pass max_length=: the {length} tokens seen and all those to come."
             )
         # One slot more, as up to 4.49 a layer starts to slide when its last slot is written.
         cache = writers.construct(
@@ -183,8 +183,9 @@ def _untrimmed(family: Family, parts: Parts, length: int, index: int = -1) -> Pa
 
 
 def _check_nothing_is_lost(cache: Any, layers: list[Parts]) -> None:
-    """Read the new cache back: a part that found no place, or a place left unfilled, would change the logits."""
-    for index, (entry, given) in enumerate(zip_longest(read(cache), layers, fillvalue={})):
+    """Read the new cache back: a part that found no place, or a place left empty, changes the logits."""
+    nothing: Parts = {}
+    for index, (entry, given) in enumerate(zip_longest(read(cache), layers, fillvalue=nothing)):
         kept = entries.unpack(entry) or {}
         if kept.keys() != given.keys():
             raise fit.misfit(

@@ -33,10 +33,15 @@ def construct(cls: type, config: Any, layers: list[Parts], **more: Any) -> Any:
         **more,
     }
     accepted = [name for name in offered if name in inspect.signature(cls).parameters]
-    # A class that takes both warns about one of them, and which one changed twice between 4.45 and 4.50.
     if "max_batch_size" in accepted and "batch_size" in accepted:
         accepted.remove("batch_size")
-    return cls(**{name: offered[name] for name in accepted})
+    arguments = {name: offered[name] for name in accepted}
+    if not isinstance(getattr(cls, "batch_size", None), property):
+        return cls(**arguments)
+    # On 4.47 the constructor reads its own deprecated `batch_size`, and warns. Hide that while it runs.
+    cache = type(cls.__name__, (cls,), {"batch_size": len(first)})(**arguments)
+    cache.__class__ = cls
+    return cache
 
 
 def write_layer(layer: Any, index: int, parts: Parts, length: int) -> None:

@@ -1,0 +1,52 @@
+"""The nox sessions that take caches across versions. Each installs one cell after another in one environment."""
+
+from pathlib import Path
+
+import nox
+
+from matrix.cells import install, read_cells
+
+CELLS = read_cells()
+# Mistral's window is one token wider on 4.40, which makes it another function of the same weights.
+CROSSINGS = {"4.40": ["llama"], "4.47": ["llama", "mistral"]}
+
+
+def _enter(session, name):
+    cell = CELLS[name]
+    install(session, cell.torch, *cell.pins, *cell.also)
+    session.run(
+        "python", "-c", f"import transformers; assert transformers.__version__ == {cell.transformers!r}"
+    )
+
+
+@nox.session
+def cache_crossing(session):
+    """Save caches in old cells and go on decoding in the newest, and the other way round."""
+    folder = Path(session.create_tmp())
+
+    def run(*arguments):
+        session.run("python", "-m", "matrix.cache_crossing", *arguments)
+
+    _enter(session, "newest")
+    for old, cases in CROSSINGS.items():
+        run("save", folder / f"to-{old}.pt", *cases)
+    for old, cases in CROSSINGS.items():
+        _enter(session, old)
+        run("resume", folder / f"to-{old}.pt")
+        run("save", folder / f"from-{old}.pt", *cases)
+    _enter(session, "newest")
+    for old in CROSSINGS:
+        run("resume", folder / f"from-{old}.pt")
+
+
+@nox.session
+def cache_table(session):
+    """Run the round trips on each version of transformers, and write their table into docs/caches.md."""
+    folder = Path(session.create_tmp(), "reports")
+    first_of_its_version = {cell.transformers: name for name, cell in reversed(CELLS.items())}
+    for name in first_of_its_version.values():
+        _enter(session, name)
+        report = ["--junitxml", folder / f"{name}.xml", "-o", "junit_family=xunit1"]
+        # A failure belongs in the table.
+        session.run("pytest", "-q", "tests/caches/test_round_trip.py", *report, success_codes=[0, 1])
+    session.run("python", "-m", "matrix.cache_table", folder)
