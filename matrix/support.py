@@ -118,8 +118,8 @@ def code(message):
 
 def check_counts(name, run):
     entries = run["entries"].values()
-    trials = [(entry, steps) for entry in entries for steps in entry["trials"].values() if "errors" in steps]
-    failing = sum(bool(verdicts.crash(entry, steps)) for entry, steps in trials)
+    trials = [steps for entry in entries for steps in entry["trials"].values() if "errors" in steps]
+    failing = sum(bool(verdicts.crash(steps)) for steps in trials)
     mistakes = [text for entry in entries for text in verdicts.check_mistakes(entry).values()]
     missed = sum(text.startswith("check missed") for text in mistakes)
     return [name, len(trials), failing, missed, len(mistakes) - missed]

@@ -50,9 +50,6 @@ def examine(model_type, task):
     for config in parts(model.config):
         config.output_attentions = config.output_hidden_states = True
     trials["predict-all"] = predict(model, batches, with_check, with_cache=True)
-    if with_check:
-        with _trainer(model, batches) as trainer, attempt(entry, "train"):
-            trainer.train()
     return entry
 
 
@@ -153,6 +150,10 @@ def predict(model, batches, with_check, with_cache=False):
         if trial["alone"] == trial["stock"]:
             return {"alone": trial["alone"]}
         trial["alone"] = None
+    if with_check:
+        with _trainer(model, batches, with_cache) as trainer, attempt(trial, "train"):
+            trainer.train()
+        model.eval()
     return trial
 
 
@@ -198,7 +199,12 @@ def _uses_media(model, batch):
 
 
 def _generates(model):
-    return model.can_generate() and not type(model).__name__.endswith("CTC")
+    """Whether it generates tokens. CTC models do not, and VibeVoice generates sound."""
+    return (
+        model.can_generate()
+        and not type(model).__name__.endswith("CTC")
+        and model.config.model_type != "vibevoice"
+    )
 
 
 def _reseed(module, arguments):

@@ -55,10 +55,10 @@ def faults(name, entry, exceptions):
     return found + [f"{trial}: {kind}" for trial, kind in check_mistakes(entry).items()]
 
 
-def crash(entry, steps):
+def crash(steps):
     """What stock raised in a trial's `predict`, or in training. Silently wrong values do not count."""
     stock = steps["stock"]
-    return stock if stock and not stock.startswith("Wrong:") else entry["train"]
+    return stock if stock and not stock.startswith("Wrong:") else steps["train"]
 
 
 def check_mistakes(entry):
@@ -66,7 +66,7 @@ def check_mistakes(entry):
     mistakes = {}
     for trial, steps in entry["trials"].items():
         if "errors" in steps:
-            failure = crash(entry, steps)
+            failure = crash(steps)
             if failure and not steps["errors"]:
                 mistakes[trial] = f"check missed {failure}"
             elif steps["stock"] and not steps["errors"] + steps["warnings"]:

@@ -8,10 +8,16 @@ VERSIONS = {"python": "3.11.0", "torch": "2.2.0", "transformers": "3.0.0", "acce
 
 
 def entry(stock=None, outsan=None, errors=()):
-    steps = {"alone": None, "stock": stock, "outsan": outsan, "errors": list(errors), "warnings": []}
+    steps = {
+        "alone": None,
+        "stock": stock,
+        "outsan": outsan,
+        "errors": list(errors),
+        "warnings": [],
+        "train": None,
+    }
     return {
         "build": None,
-        "train": None,
         "trials": {"predict": steps | {"stock": None, "errors": []}, "predict-all": steps},
     }
 

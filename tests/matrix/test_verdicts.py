@@ -5,8 +5,8 @@ from matrix import verdicts
 KNOWN = [{"models": ["old"], "trials": ["generate"], "error": "KeyError"}]
 
 
-def entry(trial="generate", train=None, **steps):
-    return {"build": None, "train": train, "trials": {trial: {"alone": None, "warnings": []} | steps}}
+def entry(trial="generate", **steps):
+    return {"build": None, "trials": {trial: {"alone": None, "train": None, "warnings": []} | steps}}
 
 
 @pytest.mark.parametrize(
