@@ -100,6 +100,7 @@ def test_a_config_keeps_its_choices_and_is_not_changed():
     model = tiny_model(config)
     assert config.to_dict() == before
     assert model(**example_batch(model)).logits.shape == (2, 5, 5)
+    assert tiny_model(config, num_labels=3).config.num_labels == 3
     assert (model.config.hidden_act, model.config.output_attentions, model.dtype) == (
         "relu",
         True,

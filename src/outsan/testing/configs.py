@@ -72,9 +72,9 @@ def _shrink(config: Any, overrides: dict[str, Any], moved: dict[int, int]) -> An
     def tiny(key: str, value: Any) -> Any:
         if not _TOKEN_ID.fullmatch(key):
             return sizes.tiny(key, value)
-        return (
-            [moved.get(i, i) for i in value] if isinstance(value, (list, tuple)) else moved.get(value, value)
-        )
+        if isinstance(value, (list, tuple)):
+            return [moved.get(token, token) for token in value]
+        return moved.get(value, value)
 
     cls = type(config)
     fields = {key: value for key, value in vars(config).items() if key not in _OF_THE_CHECKPOINT}
@@ -82,6 +82,8 @@ def _shrink(config: Any, overrides: dict[str, Any], moved: dict[int, int]) -> An
     chosen = _merge(known, {config.attribute_map.get(key, key): value for key, value in overrides.items()})
 
     arguments = {key: tiny(key, value) for key, value in _arguments(config, fields).items()}
+    if "num_labels" in chosen:  # Stored only as the length of these, which would win.
+        arguments = {key: value for key, value in arguments.items() if key not in ("id2label", "label2id")}
     for key, value in fields.items():
         if _is_config(value) and isinstance(chosen.get(key, {}), dict):
             # As a dict, which is the one form that every class takes, since config.json holds it.
@@ -136,9 +138,8 @@ def _arguments(config: Any, fields: dict[str, Any]) -> dict[str, Any]:
         derived = vars(type(config)(**copy.deepcopy(required), **nested))
     except Exception:  # The class insists on more, and each class raises in its own way: pass everything.
         return flat
-    return required | {
-        key: value for key, value in flat.items() if key not in derived or derived[key] != value
-    }
+    others = {key: value for key, value in flat.items() if key not in derived or derived[key] != value}
+    return required | others
 
 
 def _related(config: Any, fields: dict[str, Any], arguments: dict[str, Any]) -> dict[str, Any]:

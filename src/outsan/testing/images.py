@@ -41,10 +41,9 @@ def with_images(model: Any, ids: torch.Tensor, generator: torch.Generator) -> di
         marker = config.text_config.bos_token_id  # Kosmos goes by the mask, whatever the token.
     count = _token_count(model, patches) if marker is not None else 0
     prefix = [marker] * count
-    if "image_grid_thw" in batch and (
-        start := field(config, "vision_start_token_id", "image_start_token_id")
-    ):
-        prefix.insert(0, start)  # Qwen2-VL before 5.3 finds its images by this token.
+    start = field(config, "vision_start_token_id", "image_start_token_id")
+    if start is not None and "image_grid_thw" in batch:
+        prefix.insert(0, start)  # In 4.x Qwen2-VL finds its images by this token.
     ids = torch.cat([torch.tensor(prefix, dtype=torch.long).expand(rows, -1), ids], dim=1)
     is_image = (ids == marker).long() if count else torch.zeros_like(ids)
     beside = {
@@ -67,7 +66,7 @@ def _layout(
     if "image_grid_thw" in accepted:
         frames = field(vision, "temporal_patch_size", default=1)
         values = torch.randn(rows * _SIDE**2, 3 * frames * patch**2, generator=generator)
-        if config.model_type in ("paddleocr_vl", "kimi_k25"):
+        if config.model_type == "paddleocr_vl":
             values = values.view(-1, 3, patch, patch)
         batch = {"pixel_values": values, "image_grid_thw": torch.tensor([[1, _SIDE, _SIDE]] * rows)}
         if "image_merge_sizes" in accepted:
@@ -102,17 +101,16 @@ def _layout(
 def _token_count(model: Any, patches: int) -> int:
     """How many tokens stand for an image of that many patches."""
     config = model.config
-    # Before 4.44, LLaVA and its kin expand a single token by themselves.
+    # Until their configs gain this field, between 4.40 and 4.47, LLaVA and its kin expand a single token.
     if hasattr(model, "_merge_input_ids_with_image_features") and not hasattr(config, "image_seq_length"):
         return 1
     if config.model_type in IMAGE_TOKENS:
         return IMAGE_TOKENS[config.model_type](patches)
-    if fixed := field(
-        config, "mm_tokens_per_image", "num_query_tokens", "resampler_n_latents", "latent_query_num"
-    ):
+    names = ["mm_tokens_per_image", "num_query_tokens", "resampler_n_latents", "latent_query_num"]
+    if fixed := field(config, *names):
         return int(fixed)
     if ratio := field(config, "downsample_ratio", "pixel_shuffle_ratio"):
         return int(patches * ratio**2)
-    names = ("spatial_merge_size", "merge_size", "merge_kernel_size", "scale_factor", "downsample_factor")
+    names = ["spatial_merge_size", "merge_size", "merge_kernel_size", "scale_factor", "downsample_factor"]
     merge = field(config, *names, default=1)
     return patches // int(merge if isinstance(merge, int) else merge[0]) ** 2
