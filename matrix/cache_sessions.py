@@ -1,4 +1,4 @@
-"""The nox sessions that take caches across versions. Each installs one cell after another in one environment."""
+"""The nox sessions that take caches across versions. Each installs cell after cell in one environment."""
 
 from pathlib import Path
 

@@ -104,10 +104,10 @@ class Run:
         """What `generate` would start with, for the models that do not make a usable cache themselves."""
         config = self.model.config
         names = vars(inspect.getmodule(type(self.model)))
-        if str(getattr(config, "cache_implementation", "")).startswith("hybrid") and "HybridCache" in names:
-            return self.preallocated("HybridCache")
-        if "HybridChunkedCache" in names:
-            return self.preallocated("HybridChunkedCache")
+        if str(getattr(config, "cache_implementation", "")).startswith("hybrid") and not hasattr(
+            config, "layer_types"
+        ):
+            return self.preallocated("HybridChunkedCache" if "HybridChunkedCache" in names else "HybridCache")
         for name, cls in names.items():
             if name.endswith("DynamicCache") and ("Mamba" in name or "Zamba" in name):
                 place = {"devices": ["cpu"] * config.num_hidden_layers} if "Falcon" in name else {}

@@ -115,6 +115,15 @@ def _model(kind):
 
 SLIDING = {"sliding_window": WINDOW}
 DENSE = {"moe_layers": []}  # On 4.55 the experts mix up the tokens of a batch.
+SPARSE = {
+    "layer_types": None,
+    "sparse_attention_config": {
+        "sparse_attention_freq": [0, 1],
+        "sparse_num_index_heads": 2,
+        "sparse_block_size": 2,
+        "sparse_topk_blocks": 3,
+    },
+}
 NO_KERNELS = {"use_mamba_kernels": False}
 # The scan without kernels errs between chunks on some versions, and clamps its step only in the prompt.
 ONE_CHUNK = {"chunk_size": 16, "time_step_min": 1e-8}
@@ -142,8 +151,13 @@ KINDS = [
     Kind("latent", "deepseek_v3"),
     Kind("indexed", "deepseek_v32"),
     Kind("static indexed", "deepseek_v32", preallocated("StaticCache"), defect=PARTLY_REORDERED),
-    Kind("sparse", "minimax_m3_vl_text"),
-    Kind("static sparse", "minimax_m3_vl_text", preallocated("StaticCache"), defect=PARTLY_REORDERED),
+    Kind(
+        "sparse",
+        "minimax_m3_vl_text",
+        overrides=SPARSE,
+        defect="on 5.13, decoding a padded batch gives other logits",
+    ),
+    Kind("static sparse", "minimax_m3_vl_text", preallocated("StaticCache"), SPARSE, defect=PARTLY_REORDERED),
     Kind("compressed", "deepseek_v4", defect=PARTLY_REORDERED),
     Kind("prefix and window", "unlimited_ocr", task="image-text", prompt=2, defect=ALL_PROMPT),
     Kind(
@@ -151,7 +165,7 @@ KINDS = [
         "unlimited_ocr",
         preallocated("StaticCache"),
         task="image-text",
-        beams=False,  # Reordering leaves its prefix behind, and parts its window from the buffer that it reads.
+        beams=False,  # Reordering parts its window from the buffer that attention reads.
         prompt=2,
         defect=ALL_PROMPT,
     ),
@@ -171,6 +185,7 @@ KINDS = [
     Kind("mixed", "minimax", defect=PARTLY_REORDERED),
     Kind("mixed", "nemotron_h", overrides=ONE_CHUNK),
     Kind("mixed", "inkling_text"),
+    Kind("mixed", "zaya", overrides=SLIDING | {"layer_types": ["hybrid", "hybrid_sliding"]}),
     # Inkling decodes wrongly from its own static cache, which is therefore given the prompt alone.
     Kind("static mixed", "inkling_text", preallocated("StaticCache"), prompt=2 * WINDOW + 1),
     Kind("own layout", "bloom"),

@@ -31,13 +31,16 @@ NOT_RUN = {
     r"(Nemotron\w+|ParakeetTDT)DecoderCache": "as ParakeetRNNTDecoderCache",
     r"SinkCache": "run where it works; from 4.53 its constructor only raises",
     r"ReformerDynamicCache": "run where it is returned; on 4.55 the model turns it into a tuple",
-    r"Lfm2MoeHybridConvCache": "as Lfm2HybridConvCache",
+    r"(ChunkedSliding|SlidingWindow)Layer": "run on 4.55; later, old names of StaticSlidingWindowLayer",
+    r"Lfm2MoeHybridConvCache|Qwen3_5\w*DynamicCache": "as Lfm2's and Qwen3Next's",
+    r"HQQQuantizedCache": "run up to 4.55; later, an old name of QuantizedCache",
 }
 # Converted by tests of their own, in this file or in test_reading.py.
 TESTED_APART = {
     "Fp8QuantizedLayer",
     "MimiConv1dPaddingCache",
     "ParakeetRNNTDecoderCache",
+    "StaticCache",  # As it is up to 4.40.
     "StaticSlidingWindowCompressedLayer",
     "VoxtralRealtimeConv1dCacheLayer",
     "VoxtralRealtimeConv1dPaddingCache",

@@ -27,7 +27,8 @@ def one_layer(cls=DynamicCache):
 def test_it_is_what_upstream_itself_gave():
     require(hasattr(DynamicCache, "to_legacy_cache"))
     cache = named("dynamic").cache(named("dynamic").run(), 5)
-    assert_close(to_legacy(cache), cache.to_legacy_cache(), rtol=0, atol=0)
+    expected = cache if isinstance(cache, tuple) else cache.to_legacy_cache()
+    assert_close(to_legacy(cache), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("padded", [slice(0, 0), slice(0, 2), slice(3, 5)], ids=["none", "left", "right"])
@@ -46,6 +47,16 @@ def test_sixteen_tokens_in_4096_slots_cost_the_memory_of_sixteen():
     token = 2 * config.num_key_value_heads * (config.hidden_size // config.num_attention_heads) * 4
     sizes = [tensor.untyped_storage().nbytes() for tensor in leaves(legacy)]
     assert sizes == [16 * token] * 2 * config.num_hidden_layers
+
+
+def test_the_first_static_caches_hold_one_layer_each():
+    run = Run(sensitive_model("llama"))
+    require(hasattr(run.model, "_setup_cache"))
+    expected = run.prefill(5)
+    run.model._setup_cache(cache_utils.StaticCache, 2, 24)
+    run.model(run.ids[:, :5], cache_position=torch.arange(5))
+    for layer, entry in zip(run.model.model.layers, expected, strict=True):
+        assert_close(to_legacy(layer.self_attn.past_key_value), (entry,))
 
 
 def test_an_unwritten_cache_holds_nothing():

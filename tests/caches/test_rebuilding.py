@@ -48,7 +48,7 @@ def test_a_recurrent_cache_needs_its_length():
 def test_a_trimmed_window_is_rebuilt_exactly_or_refused():
     run, legacy = converted("sliding", 9)
     legacy = trimmed(legacy, WINDOW - 1)
-    if hasattr(transformers.cache_utils, "EncoderDecoderCache"):
+    if hasattr(transformers.cache_utils, "QuantizedCache"):  # From 4.42.
         logits = run.decode(from_legacy(legacy, run.model.config, length=9), 9)
         assert_close(logits, run.cacheless(9), rtol=0, atol=1e-4)
     else:
@@ -155,7 +155,8 @@ def test_the_config_is_unchanged_and_inference_mode_does_no_harm(name):
     assert_close(run.decode(rebuilt, 9), run.cacheless(9), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["dynamic", "sliding"])
+# Not Llama, which on 4.40 cannot generate from any cache, its own included.
+@pytest.mark.parametrize("name", ["phi", "sliding"])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generate_goes_on(name, beams):
     run = named(name).run(tokens=7, padding=2)

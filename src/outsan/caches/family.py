@@ -54,7 +54,9 @@ class Family:
             return None
         if not str(getattr(self.config, "cache_implementation", None)).startswith("hybrid"):
             return None
-        cls: type | None = self._names.get("HybridChunkedCache") or self._names.get("HybridCache")
+        # On 4.42 only `generate` makes one, so the model's module does not name the class.
+        names = self._names if self.is_remote else vars(importlib.import_module("transformers.cache_utils"))
+        cls: type | None = self._names.get("HybridChunkedCache") or names.get("HybridCache")
         return cls
 
     @property
