@@ -13,7 +13,8 @@ CROSSINGS = {"4.40": ["llama"], "4.47": ["llama", "mistral"]}
 
 def _enter(session, name):
     cell = CELLS[name]
-    install(session, cell.torch, *cell.pins, *cell.also)
+    # Exactly: transformers imports optional packages that another cell left behind, and some then fail.
+    install(session, cell.torch, "--exact", *cell.pins, *cell.also)
     session.run(
         "python", "-c", f"import transformers; assert transformers.__version__ == {cell.transformers!r}"
     )

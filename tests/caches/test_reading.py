@@ -7,6 +7,7 @@ import transformers
 from torch.testing import assert_close
 from transformers import DynamicCache, cache_utils
 
+from outsan import sanitize
 from outsan.caches import from_legacy, is_cache, read, to_legacy
 from outsan.errors import UnsupportedCacheError
 from outsan.registry import register
@@ -87,6 +88,14 @@ def test_copies_are_ordinary_tensors_and_reading_keeps_the_graph():
         (False, False, True)
     ] * 2
     assert all(tensor.requires_grad for tensor in leaves(read(cache)))
+
+
+@pytest.mark.parametrize("name", ["dynamic", "static", "t5", "mamba", "falcon_h1"])
+def test_sanitize_gives_the_same_tuple(name):
+    kind = named(name)
+    cache = kind.cache(kind.run(), 5)
+    plain = sanitize({"past_key_values": cache}, cache="legacy")
+    assert_close(plain["past_key_values"], to_legacy(cache), rtol=0, atol=0)
 
 
 def test_a_tuple_keeps_its_layout():

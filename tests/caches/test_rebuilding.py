@@ -1,4 +1,6 @@
 import copy
+import sys
+import types
 
 import pytest
 import torch
@@ -136,6 +138,39 @@ def test_a_family_that_cannot_be_rebuilt_says_why(model_type):
     require(model_type in transformers.CONFIG_MAPPING)
     with pytest.raises(UnsupportedCacheError, match=f"{model_type} model cannot be rebuilt, as"):
         from_legacy((), transformers.CONFIG_MAPPING[model_type]())
+
+
+@pytest.fixture
+def remote(monkeypatch):
+    """Make the config of remote code whose model file defines `names`."""
+
+    def config(**names):
+        module = types.ModuleType("transformers_modules.someone.modeling_x")
+        vars(module).update(names)
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        where = {"__module__": "transformers_modules.someone.configuration_x"}
+        cls = type("XConfig", (transformers.LlamaConfig,), where)
+        return cls(hidden_size=4, num_attention_heads=1, num_key_value_heads=1, num_hidden_layers=1)
+
+    return config
+
+
+def test_remote_code_gets_the_cache_that_it_knows(remote):
+    class OwnCache(transformers.DynamicCache):
+        def __init__(self):
+            super().__init__()
+
+    class OddCache(OwnCache):
+        def __init__(self, slots):
+            super().__init__()
+
+    legacy = ((torch.rand(2, 1, 3, 4), torch.rand(2, 1, 3, 4)),)
+    for names, expected in [({}, tuple), ({"OwnCache": OwnCache}, OwnCache)]:
+        rebuilt = from_legacy(legacy, remote(**names))
+        assert type(rebuilt) is expected
+        assert_close(to_legacy(rebuilt), legacy)
+    with pytest.raises(UnsupportedCacheError, match=r"OddCache.*slots"):
+        from_legacy(legacy, remote(OddCache=OddCache))
 
 
 def test_blooms_two_layouts_are_never_confused():

@@ -12,6 +12,7 @@ from outsan.caches.entries import Parts, tensors_in
 from outsan.caches.fit import misfit
 from outsan.caches.layer_readers import INDEX_KEYS, STREAMS
 from outsan.caches.storage import is_empty
+from outsan.errors import UnsupportedCacheError
 
 
 def left_padded(tensor: torch.Tensor, tokens: int) -> torch.Tensor:
@@ -36,6 +37,13 @@ def construct(cls: type, config: Any, layers: list[Parts], **more: Any) -> Any:
     if "max_batch_size" in accepted and "batch_size" in accepted:
         accepted.remove("batch_size")
     arguments = {name: offered[name] for name in accepted}
+    try:
+        inspect.signature(cls).bind(**arguments)
+    except TypeError as error:
+        raise UnsupportedCacheError(
+            f"This model has a cache class of its own, {cls.__name__}, which outsan cannot construct: {error}. "
+            "Construct it yourself, and fill it from the legacy tuple."
+        ) from None
     if not isinstance(getattr(cls, "batch_size", None), property):
         return cls(**arguments)
     # On 4.47 the constructor reads its own deprecated `batch_size`, and warns. Hide that while it runs.
