@@ -105,6 +105,9 @@ def main():
         built < share * total for (built, total), share in zip(shares, REACH, strict=True)
     ):
         sys.exit("tiny_model must build {:.0%} and {:.0%}.".format(*REACH))
+    core = verdicts.read("architectures.toml")["core"]
+    if not options.types and (outside := verdicts.caches_outside(entries, core)):
+        sys.exit(f"The core set in architectures.toml lacks these kinds of cache: {outside}")
     sys.exit(bool(red))
 
 

@@ -18,6 +18,8 @@ from outsan.testing.configs import parts
 # Five rows in batches of two. The lengths lie on both sides of a tiny model's sliding window.
 ROWS, LENGTHS = [2, 2, 1], [5, 8, 3]
 LABELS = ("labels", "start_positions", "end_positions")
+# To generate, the first needs the generation config of its checkpoint, and the second the diffusers package.
+NO_GENERATION = ("pop2piano", "vibevoice")
 
 
 def examine(model_type, task):
@@ -199,12 +201,9 @@ def _uses_media(model, batch):
 
 
 def _generates(model):
-    """Whether it generates tokens. CTC models do not, and VibeVoice generates sound."""
-    return (
-        model.can_generate()
-        and not type(model).__name__.endswith("CTC")
-        and model.config.model_type != "vibevoice"
-    )
+    if type(model).__name__.endswith("CTC") or model.config.model_type in NO_GENERATION:
+        return False
+    return model.can_generate()
 
 
 def _reseed(module, arguments):

@@ -81,6 +81,18 @@ def is_built(entry):
     return "lost" not in entry and not entry["build"] and entry.get("media", True)
 
 
+def caches_outside(entries, model_types):
+    """The classes of cache or cache layer that none of `model_types` returned, each with a type that did."""
+    seen = [
+        (kind, name.partition("/")[0])
+        for name, entry in entries.items()
+        for steps in entry["trials"].values()
+        for kind in steps.get("caches", ())
+    ]
+    covered = {kind for kind, model_type in seen if model_type in model_types}
+    return {kind: model_type for kind, model_type in seen if kind not in covered}
+
+
 def reach(entries):
     """For the causal and seq2seq entries, then for the others: how many are built, and how many there are."""
     groups = [

@@ -38,3 +38,8 @@ def test_every_exception_is_bounded_and_has_a_reason():
     for exception in verdicts.read("exceptions.toml")["exception"]:
         assert all(exception[key] for key in ("models", "trials", "transformers", "error", "reason"))
     assert verdicts.known_exceptions({"transformers": "3.0.0", "torch": "2.2.0"}) == []
+
+
+def test_a_kind_of_cache_that_the_core_set_lacks_is_named():
+    entries = {"a/causal": entry(caches=["Old"]), "b/causal": entry(caches=["Old", "New"])}
+    assert verdicts.caches_outside(entries, ["a"]) == {"New": "b"}

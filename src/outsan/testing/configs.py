@@ -88,6 +88,7 @@ def _shrink(config: Any, overrides: dict[str, Any], moved: dict[int, int]) -> An
         if _is_config(value) and isinstance(chosen.get(key, {}), dict):
             # As a dict, which is the one form that every class takes, since config.json holds it.
             arguments[key] = _shrink(value, chosen.pop(key, {}), moved).to_diff_dict()
+            arguments[key].pop("transformers_version", None)  # DBRX refuses it in 4.40.
     arguments |= cut_layers(config, fields, chosen) | _related(config, fields, arguments | chosen) | chosen
     result = cls(**copy.deepcopy(arguments))
 

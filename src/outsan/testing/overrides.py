@@ -119,7 +119,7 @@ TINY: dict[str, dict[str, Any]] = {
     "transfo-xl": {"cutoffs": [32, 64], "d_embed": WIDTH, "div_val": 1, "mem_len": WINDOW},
     "vibevoice_acoustic_tokenizer": {"num_filters": 2},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
-    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "chunk_size": 64},
     "zamba": {"layers_block_type": ["mamba", "hybrid", "hybrid"], "attention_hidden_size": None},
 }
 
