@@ -8,6 +8,7 @@ from torch import nn
 import outsan
 from outsan.testing import tiny_model
 from tests.checks.toys import Contrastive, Tagger, apply, bert, examples, found, trainer_for
+from tests.founding import with_lora
 
 
 def without_attention_dropout():
@@ -83,6 +84,11 @@ def test_case_d_is_found_in_a_kernel_that_this_machine_does_not_choose(tmp_path)
     report = outsan.check(trainer_for(with_attention(Attention), tmp_path))
     assert found(report) == [("unset-attribute", "warning", "drop.attention_dropout")]
     assert report.findings[0].message.startswith("FlashAttention2 reads self.attention_dropout")
+
+
+def test_adapters_raise_no_false_alarm(tmp_path):
+    trainer = trainer_for(with_lora(tiny_model("llama")), tmp_path, arguments={"label_names": ["labels"]})
+    assert outsan.check(trainer).findings == ()
 
 
 def test_a_module_without_source_is_skipped():

@@ -40,7 +40,7 @@ class Finding:
         path: The place in the output, the batch or the model, joined by dots. Empty for the whole.
         message: What happens there.
         fix: Python to paste, or a comment where the cure is an edit to the user's own code.
-        file: The user's source file that is involved, if there is one.
+        file: The user's source file that is involved, if any. For an unset attribute, the one that reads it.
         line: The line in that file.
     """
 

@@ -67,7 +67,7 @@ def assignment(model: nn.Module, cls: type, name: str) -> str:
 
 def _unused_variants(cls: type, used: dict[type, dict[str, nn.Module]]) -> list[type]:
     """Up to transformers 4.47, and in remote code, each attention kernel is a subclass in the same file."""
-    if _is_torchs(cls):
+    if _is_torchs(cls) or "Attention" not in cls.__name__:
         return []
     subclasses: list[type] = cls.__subclasses__()
     return [sub for sub in subclasses if sub.__module__ == cls.__module__ and sub not in used]
