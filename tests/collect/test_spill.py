@@ -63,15 +63,15 @@ def test_no_room_is_a_clear_error_that_loses_nothing(tmp_path):
 
 
 def test_an_interrupt_in_the_middle_of_a_join_loses_nothing(tmp_path, monkeypatch):
-    collector, put = filled(tmp_path, 6), joining.Join.put
+    collector, window = filled(tmp_path, 6), joining.Join.window
 
     def interrupted(self, batch, *args):
         if batch == 3:
             raise KeyboardInterrupt
-        put(self, batch, *args)
+        return window(self, batch, *args)
 
     with monkeypatch.context() as patches:
-        patches.setattr(joining.Join, "put", interrupted)
+        patches.setattr(joining.Join, "window", interrupted)
         with pytest.raises(KeyboardInterrupt):
             collector.result()
     assert torch.equal(collector.result(), BATCH.repeat(6, 1))
@@ -81,5 +81,5 @@ def test_an_interrupt_in_the_middle_of_a_join_loses_nothing(tmp_path, monkeypatc
 
 def test_a_result_may_be_larger_than_memory():
     # Left to itself, Linux refuses a private mapping of this size. The pages are never touched.
-    [result] = memory.Slab([Form((2**20, 2**20), torch.uint8)], None).results
-    assert result[-1, -1] == 0
+    with contextlib.closing(memory.Slab([Form((2**20, 2**20), torch.uint8)], None)) as slab:
+        assert slab.results[0][-1, -1] == 0

@@ -113,7 +113,7 @@ def _dissect(
     output: Any, per_example: tuple[str, ...], index: list[int] | None
 ) -> tuple[Outline, list[Tensor]]:
     plain = sanitize(output, copy=False)
-    return dissect(plain, locate(plain, per_example), index)
+    return dissect(plain, locate(plain, per_example) if per_example else (), index)
 
 
 def _parse_pad(pad: float) -> float:

@@ -6,14 +6,16 @@ to the system when the last tensor in it dies. The files have no name, so nothin
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +48,22 @@ def parse_folder(spill: Folder) -> Path:
     return folder
 
 
+class Stored(NamedTuple):
+    """Where a tensor is. Keeping the tensor itself would leave a small allocation in the heap between each
+    two large ones of the model's, which then cannot be reused."""
+
+    block: mmap.mmap | bytes
+    offset: int
+
+    def view(self, form: Form) -> Tensor:
+        shape, dtype = form
+        count = math.prod(shape)
+        if not count:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        flat = torch.frombuffer(self.block, dtype=dtype, count=count, offset=self.offset)
+        return flat.view(*shape) if shape else flat[0]
+
+
 class Arena:
     """Holds copies of tensors end to end, in blocks of memory or, given a folder, of disk."""
 
@@ -54,24 +72,27 @@ class Arena:
         self._block: mmap.mmap | bytes = b""
         self._used = self._total = 0
 
-    def store(self, tensor: Tensor, form: Form, nbytes: int) -> Tensor:
-        """A copy of `tensor`."""
+    def store(self, tensor: Tensor, form: Form) -> Stored:
+        """Copy `tensor`."""
+        nbytes = aligned(tensor.nbytes)
         if self._used + nbytes > len(self._block):
             # A block is a small share of the whole, as a join holds one twice; yet there are few of them.
-            self._block, self._used = (
-                self._new_block(aligned(max(nbytes, self._total // 16, _SMALLEST_BLOCK))),
-                0,
-            )
-        copy = _view(self._block, self._used, form, nbytes).copy_(tensor)
-        self._used += aligned(nbytes)
+            self._block, self._used = self._new_block(max(nbytes, self._total // 16, _SMALLEST_BLOCK)), 0
+        stored = Stored(self._block, self._used)
+        stored.view(form).copy_(tensor)
+        self._used += nbytes
         self._total += nbytes
-        return copy
+        return stored
 
     def _new_block(self, nbytes: int) -> mmap.mmap:
         if self._folder is not None:
             with _file(self._folder, nbytes) as descriptor:
                 return mmap.mmap(descriptor, nbytes)
-        return mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        block = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        if sys.platform == "linux":
+            with suppress(OSError):  # Faulting in small pages costs several times the copy itself.
+                block.madvise(mmap.MADV_HUGEPAGE)
+        return block
 
 
 class Slab:
@@ -82,27 +103,30 @@ class Slab:
     """
 
     def __init__(self, forms: Sequence[Form], folder: Path | None) -> None:
-        sizes = [form.nbytes for form in forms]
-        *offsets, nbytes = accumulate(map(aligned, sizes), initial=0)
+        *offsets, nbytes = accumulate((aligned(form.nbytes) for form in forms), initial=0)
         with _file(folder, nbytes) as descriptor:
             self._shared = mmap.mmap(descriptor, nbytes)
             private = _map_privately(descriptor, nbytes)
+            self._file = os.fdopen(os.dup(descriptor), "r+b")
+        self._address = torch.frombuffer(self._shared, dtype=torch.uint8).data_ptr()
         self.targets, self.results = (
-            [_view(block, *place) for place in zip(offsets, forms, sizes, strict=True)]
+            [Stored(block, offset).view(form) for offset, form in zip(offsets, forms, strict=True)]
             for block in (self._shared, private)
         )
 
-    def written(self) -> None:
-        """Unmap the collector's side until it is needed, or the pages count as resident twice."""
+    def write(self, window: Tensor, source: Stored) -> Stored:
+        """Fill a contiguous part of a target from `source`. Through the file, this faults in no page."""
+        offset = window.data_ptr() - self._address
+        self._file.seek(offset)
+        self._file.write(memoryview(source.block)[source.offset : source.offset + window.nbytes])
+        self._file.flush()
+        return Stored(self._shared, offset)
+
+    def close(self) -> None:
+        """End the writing, and unmap the collector's side, or its pages would count as resident twice."""
+        self._file.close()
         if sys.platform == "linux":
             self._shared.madvise(mmap.MADV_DONTNEED)
-
-
-def _view(block: mmap.mmap | bytes, offset: int, form: Form, nbytes: int) -> Tensor:
-    shape, dtype = form
-    if not nbytes:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(block, dtype=dtype, count=nbytes // dtype.itemsize, offset=offset).view(shape)
 
 
 @contextmanager

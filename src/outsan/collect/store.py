@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from outsan.collect.joining import Join, assemble
-from outsan.collect.memory import Arena, Slab, to_host
+from outsan.collect.memory import Arena, Slab, Stored, to_host
 from outsan.collect.outline import Examples, Form, Outline, mark
 from outsan.collect.plan import Plan
 from outsan.collect.transport import LARGE, Ranks
@@ -27,8 +28,8 @@ class Store:
     def __init__(self, *, pad: float, device: torch.device, folder: Path | None, strict: bool = True) -> None:
         self._pad, self._device, self._folder, self._strict = pad, device, folder, strict
         self._outlines: list[Outline] = []
-        # Every batch's tensors, end to end. Each is a list of parts, since a join can scatter its rows.
-        self._tensors: list[list[Tensor]] = []
+        # Every batch's tensors, end to end. Outside an arena each is in parts, as a join can scatter its rows.
+        self._tensors: list[Stored | list[Tensor]] = []
         # The first batch of each kind. A new batch that joins with these joins with all.
         self._kinds: dict[object, int] = {}
         self._open_arenas()
@@ -39,31 +40,26 @@ class Store:
 
     def add(self, outline: Outline, tensors: list[Tensor]) -> None:
         """Keep a copy of a batch, if it can be joined with the others."""
-        if self._outlines and outline[:2] == self._outlines[-1][:2] and self._is_like_last(outline):
-            outline = Outline(
-                *self._outlines[-1][:2], outline.positions
-            )  # Shared, to be stored and sent once.
-            kinds = self._kinds
-        else:
+        last = self._outlines[-1] if self._outlines else None
+        kinds = self._kinds
+        if last is None or outline.skeleton != last.skeleton or not _same_kind(outline, last):
             kinds = self._check(outline)
+        else:  # What is shared is stored once, and sent once.
+            forms = last.forms if outline.forms == last.forms else outline.forms
+            outline = Outline(last.skeleton, forms, outline.positions)
         if self._device.type == "cpu":
-            copies = []
-            for tensor, form in zip(to_host(tensors), outline.forms, strict=True):
-                nbytes = tensor.nbytes
-                copies.append([self._arenas[nbytes >= LARGE].store(tensor, form, nbytes)])
+            pairs = zip(to_host(tensors), outline.forms, strict=True)
+            self._tensors += [
+                self._arenas[tensor.nbytes >= LARGE].store(tensor, form) for tensor, form in pairs
+            ]
         else:
-            copies = [[tensor.to(self._device, copy=True)] for tensor in tensors]
-        self._tensors += copies
+            self._tensors += [[tensor.to(self._device, copy=True)] for tensor in tensors]
         self._outlines.append(outline)
         self._kinds = kinds
 
     def mark_per_example(self, keys: Keys) -> None:
         """Take the list at `keys`, in the batches so far, to hold one entry an example after all."""
         self._outlines = [each._replace(skeleton=mark(each.skeleton, keys)) for each in self._outlines]
-
-    def _is_like_last(self, outline: Outline) -> bool:
-        own, last = outline.positions, self._outlines[-1].positions
-        return own is last or (own is not None and last is not None and len(own) == len(last))
 
     def _check(self, outline: Outline) -> dict[object, int]:
         numbers = [*self._kinds.values(), len(self._outlines)]
@@ -92,35 +88,57 @@ class Store:
             sources[homes[batch][0]] += [(batch, number) for number in range(len(outline.forms))]
         forms = [[outlines[batch].forms[number] for batch, number in own] for own in sources]
 
-        with torch.inference_mode(False):
-            slab, targets = ranks.together(lambda: self._allocate(plan.forms))
+        with torch.inference_mode(False), ExitStack() as stack:
+            slab, targets = ranks.together(lambda: self._allocate(plan.forms, stack))
             joining = Join(plan, outlines, targets, self._pad)
-            if slab:
-                self._open_arenas()
             load = self._loader(forms[ranks.rank])
             for rank, item, tensor in ranks.stream(forms, load, lambda r, i: joining.window(*sources[r][i])):
-                if tensor is not None:
+                if tensor is None:
+                    continue
+                if slab and rank == ranks.rank:
+                    self._move(item, tensor, sources[rank][item], joining, slab)
+                else:
                     joining.put(*sources[rank][item], tensor)
-                    if slab and rank == ranks.rank:
-                        # The result's rows take the batch's place, which frees blocks as the result grows.
-                        self._tensors[item] = joining.parts(*sources[rank][item], tensor)
-        if slab:
-            slab.written()
         return assemble(plan, slab.results if slab else targets)
 
-    def _allocate(self, forms: list[Form]) -> tuple[Slab | None, list[Tensor]]:
+    def _allocate(self, forms: list[Form], stack: ExitStack) -> tuple[Slab | None, list[Tensor]]:
         if self._device.type == "cpu" and sum(form.nbytes for form in forms) > (0 if self._folder else _SLAB):
-            slab = Slab(forms, self._folder)
+            slab = stack.enter_context(closing(Slab(forms, self._folder)))
+            self._open_arenas()  # Or the old ones would keep their last blocks.
             return slab, slab.targets
         return None, [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in forms]
 
+    def _move(self, item: int, tensor: Tensor, source: tuple[int, int], joining: Join, slab: Slab) -> None:
+        """Put a tensor in the result, whose rows then stand for it: blocks are freed as the result grows."""
+        stored, window = self._tensors[item], joining.window(*source)
+        if window is not None and isinstance(stored, Stored) and window.numel():
+            self._tensors[item] = slab.write(window, stored)
+        else:
+            joining.put(*source, tensor)
+            self._tensors[item] = joining.parts(*source, tensor)
+
     def _loader(self, forms: list[Form]) -> Callable[[int], Tensor]:
         def load(item: int) -> Tensor:
-            dtype = forms[item].dtype
-            parts = [part if part.dtype == dtype else part.to(dtype) for part in self._tensors[item]]
+            stored, form = self._tensors[item], forms[item]
+            if isinstance(stored, Stored):
+                return stored.view(form)
+            parts = [part.to(form.dtype) for part in stored]
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
         return load
+
+
+def _same_kind(outline: Outline, other: Outline) -> bool:
+    """Whether two batches of one structure differ in nothing but positions and what padding evens out."""
+    if outline.positions is None or other.positions is None:
+        if outline.positions is not other.positions:
+            return False
+    elif len(outline.positions) != len(other.positions):
+        return False
+    return outline.forms == other.forms or all(
+        (a.dtype, len(a.shape), a.shape[:1]) == (b.dtype, len(b.shape), b.shape[:1])
+        for a, b in zip(outline.forms, other.forms, strict=True)
+    )
 
 
 def require_one_pad(pads: tuple[float, ...]) -> None:
