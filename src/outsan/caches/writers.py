@@ -41,7 +41,7 @@ def construct(cls: type, config: Any, layers: list[Parts], **more: Any) -> Any:
         inspect.signature(cls).bind(**arguments)
     except TypeError as error:
         raise UnsupportedCacheError(
-            f"This model has a cache class of its own, {cls.__name__}, which outsan cannot construct: {error}. "
+            f"This model has its own cache class, {cls.__name__}, which outsan cannot construct: {error}. "
             "Construct it yourself, and fill it from the legacy tuple."
         ) from None
     if not isinstance(getattr(cls, "batch_size", None), property):
