@@ -16,7 +16,7 @@ from outsan.caches.reading import read
 from outsan.errors import OutsanTypeError, OutsanValueError, UnsupportedCacheError
 
 # Families whose tuples have a layout of their own, on the versions that give them tuples.
-_OWN_LAYOUT = frozenset({"bloom", "ctrl", "fsmt", "gpt_bigcode", "rwkv", "transfo-xl", "xlnet"})
+_OWN_LAYOUT = frozenset({"bloom", "ctrl", "fsmt", "gpt_bigcode", "mega", "rwkv", "transfo-xl", "xlnet"})
 
 _CANNOT_REBUILD = {
     "blt": "its two caches belong to different stacks of layers, which one config does not describe",
