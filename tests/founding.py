@@ -71,9 +71,9 @@ def case_b():
     return make_trainer(model, data, args=args)
 
 
-def case_c(**args):
+def case_c(dtype=torch.bfloat16, **args):
     """trl 2310: a bf16 Llama with LoRA and fp32 norm layers, evaluated by generating."""
-    model = with_lora(llama().to(torch.bfloat16), task_type="CAUSAL_LM")
+    model = with_lora(llama().to(dtype), task_type="CAUSAL_LM")
     for name, module in model.named_modules():
         if "norm" in name:
             module.to(torch.float32)

@@ -1,0 +1,70 @@
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+import trl
+from packaging.version import Version
+
+import outsan
+from integrations.words import sentences, tokenizer
+from tests.ranks import run_on_ranks
+from tests.same import assert_same
+from tests.trainers import Seen, arguments, llama
+
+# Before 1.0 these trainers return statistics of a batch or a pair, not the rows of both answers.
+RETURNS_ROWS = Version(trl.__version__).major >= 1
+
+
+def build(kind, batch_size):
+    model, keywords = llama(), {}
+    columns = {"chosen": sentences(1), "rejected": sentences(9)}
+    if kind == "SFT":
+        columns = {"text": sentences(0)}
+    elif kind == "DPO":
+        columns, keywords = columns | {"prompt": sentences(4)}, {"ref_model": llama()}
+    else:
+        model = transformers.LlamaForSequenceClassification(llama(num_labels=1).config).eval()
+    data = datasets.Dataset.from_dict(columns)
+    options = {"bf16": False, "gradient_checkpointing": False, "remove_unused_columns": kind == "SFT"}
+    args = arguments(getattr(trl, f"{kind}Config"), per_device_eval_batch_size=batch_size, **options)
+    keywords |= {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer()}
+    return getattr(trl, f"{kind}Trainer")(model=model, args=args, compute_metrics=Seen(), **keywords)
+
+
+def predict(kind, batch_size, patched=True):
+    trainer = build(kind, batch_size)
+    return (outsan.patch(trainer) if patched else trainer).predict(trainer.eval_dataset).predictions
+
+
+def directly(kind, batch_size):
+    """What the trainer's own unpatched step gives for each batch of real examples."""
+    trainer = build(kind, batch_size)
+    loader = trainer.get_test_dataloader(trainer.eval_dataset)
+    steps = [trainer.prediction_step(trainer.model.eval(), batch, False)[1] for batch in loader]
+    return torch.cat(steps).numpy()
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward"])
+def test_every_row_arrives_in_trls_own_order(kind, batch_size):
+    predictions = predict(kind, batch_size)
+    assert_same(predictions, directly(kind, batch_size))
+    if kind == "SFT" or RETURNS_ROWS:
+        assert len(predictions) == (5 if kind == "SFT" else 10)
+
+
+@pytest.mark.skipif(not RETURNS_ROWS, reason="this TRL returns no rows of answers")
+@pytest.mark.parametrize("kind", ["DPO", "Reward"])
+def test_stock_loses_a_row(kind):
+    assert len(predict(kind, 2, patched=False)) == 9
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "Reward"])
+def test_on_two_ranks_the_repeated_pair_is_removed(kind):
+    if kind == "DPO" and not RETURNS_ROWS:
+        pytest.skip("this TRL returns the mean logits of a batch, which depend on the repeats in it")
+    expected = directly(kind, 2)
+    for result in run_on_ranks(2, predict, kind, 2):
+        assert result.shape == expected.shape
+        np.testing.assert_allclose(result, expected, atol=1e-5)

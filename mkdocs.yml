@@ -1,0 +1,31 @@
+site_name: outsan
+theme: readthedocs
+nav:
+  - index.md
+  - outputs.md
+  - caches.md
+  - trainer.md
+  - collecting.md
+  - gate.md
+  - findings.md
+  - libraries.md
+  - testing.md
+  - support.md
+  - performance.md
+  - api.md
+  - compatibility.md
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            separate_signature: true
+            show_root_heading: true
+            show_source: false

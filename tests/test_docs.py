@@ -1,0 +1,41 @@
+"""The manual's code runs. A page's blocks run in order and share their names."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import transformers
+
+from tests.test_interface import PUBLIC
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.skipif(
+    f'newest = {{ transformers = "{transformers.__version__}"'
+    not in (ROOT / "matrix" / "cells.toml").read_text(),
+    reason="the manual is written for the newest transformers",
+)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_python_blocks(page, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {"__name__": __name__}
+    for block in BLOCK.finditer(text):
+        lines_before = "\n" * text.count(
+            "\n", 0, block.start(1)
+        )  # So that a traceback names the page's line.
+        exec(compile(lines_before + block[1], page, "exec"), names)
+    for name, test in names.items():
+        if name.startswith("test_"):
+            is_property = getattr(test, "is_hypothesis_test", False)
+            test(*([] if is_property else map(request.getfixturevalue, inspect.signature(test).parameters)))
+
+
+def test_the_reference_has_every_public_name():
+    documented = set(re.findall(r"^::: (\S+)$", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE))
+    assert all(any(f"{name}.".startswith(f"{entry}.") for entry in documented) for name in PUBLIC)
