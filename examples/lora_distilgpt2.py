@@ -57,6 +57,5 @@ with tempfile.TemporaryDirectory() as folder:
     trainer.train()
     after = trainer.evaluate()
 
-print(
-    f"Accuracy on {after['eval_rows']} rows: {before['eval_accuracy']:.2f} before, {after['eval_accuracy']:.2f} after."
-)
+for name, metrics in (("Before", before), ("After", after)):
+    print(f"{name} training. Accuracy on {metrics['eval_rows']} rows: {metrics['eval_accuracy']:.2f}")

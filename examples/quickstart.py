@@ -41,6 +41,5 @@ with tempfile.TemporaryDirectory() as folder:
 
     outsan.patch(trainer)
     metrics = trainer.evaluate()
-    print(
-        f"\nPatched, it evaluates {metrics['eval_rows']} rows to an accuracy of {metrics['eval_accuracy']:.2f}."
-    )
+    rows, score = metrics["eval_rows"], metrics["eval_accuracy"]
+    print(f"\nPatched, it evaluates {rows} rows to an accuracy of {score:.2f}.")

@@ -7,7 +7,7 @@ import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
 LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "testing", "checks"]
-LAYERS += ["cli", "pytest_plugin", "__main__", "__init__"]
+LAYERS += ["__init__", "cli", "pytest_plugin", "__main__"]
 
 
 def imports(nodes):

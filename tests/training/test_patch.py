@@ -92,6 +92,25 @@ def test_return_dict_false():
     assert_same(predict(AsTuple(), drop="2").predictions, LOGITS)
 
 
+def test_a_cache_with_a_dtype_in_mixed_precision():
+    class TypedCache:
+        def __init__(self):
+            self.conv_states, self.ssm_states, self.dtype = [], [], torch.bfloat16
+
+    def edit(out):
+        caches.append(TypedCache())
+        return {"loss": out.loss, "logits": out.logits, "memory": caches[-1]}
+
+    caches, args = [], {"bf16": True}
+    trainer = make_trainer(Wrapped(edit), args=args)
+    with pytest.raises(AttributeError, match="'TypedCache' object has no attribute 'float'"):
+        trainer.evaluate()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = stack(output.logits for output in run_directly(llama(), texts()))
+    assert_same(outsan.patch(trainer).predict(texts()).predictions, expected)
+    assert not any(hasattr(cache, "float") for cache in caches)
+
+
 def test_nones_and_numbers():
     model = Wrapped(lambda out: {"loss": out.loss, "layers": (None, out.logits), "rows": len(out.logits)})
     stock_fails(model)

@@ -12,7 +12,7 @@ from tests.same import assert_same
 from tests.trainers import make_trainer, run_directly, stack
 from tests.training import models
 
-# The checkpoint's ResNet is timm's, which needs torchvision. transformers has the same network under other names.
+# The checkpoint's ResNet is timm's, which needs torchvision. transformers has it too, under other names.
 RENAMES = [
     (r"model\.conv1\.", "model.embedder.embedder.convolution."),
     (r"model\.bn1\.", "model.embedder.embedder.normalization."),

@@ -61,6 +61,7 @@ def cache_fields(output_class: type) -> frozenset[str]:
     known = _FIELDS | {
         field
         for base in output_class.__mro__
+        if hasattr(base, "__dataclass_fields__")  # torch.compile cannot read the names of the built-in ones.
         for family, field in _FAMILY_FIELDS.items()
         if base.__name__.startswith(family)
     }

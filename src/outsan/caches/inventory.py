@@ -23,6 +23,9 @@ _BOOKKEEPING = frozenset(
         "indexer_cumulative_length",
         "is_sliding",
         "seqlen_offset",
+        # A sum of shapes, which are tensors under torch.jit.trace (up to 4.53).
+        "_seen_tokens",
+        "seen_tokens",
         # SinkCache's rotary tables.
         "_cos_cache",
         "_sin_cache",

@@ -1,13 +1,16 @@
-"""Runs generation in the trainer's mixed precision."""
+"""What mixed precision breaks in evaluation: generation, and caches that look like tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
+
+from outsan.caches import is_cache
+from outsan.training.overrides import overridden
 
 
 @contextmanager
@@ -29,3 +32,31 @@ def generation_autocast(trainer: Any, model: nn.Module, inputs: Iterable[Any]) -
     finally:
         # Shown an exception, accelerate 0.26 would never leave autocast.
         autocast.__exit__(None, None, None)
+
+
+@contextmanager
+def caches_spared_from_casting(model: nn.Module) -> Iterator[None]:
+    """Let a cache pass accelerate, which calls `.float()` on whatever in the output has a 16-bit `dtype`.
+
+    Caches such as MambaCache on 4.47 have one. The call is made inside `forward`, where no hook can reach.
+    """
+    caster, wrapper = None, vars(model).get("forward")
+    while wrapper is not None:  # Each `prepare` adds one, and the innermost sees the output first.
+        caster = wrapper if type(wrapper).__name__ == "ConvertOutputsToFp32" else caster
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    # A compiled model would be compiled anew for each stand-in.
+    if caster is None or hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
+        yield
+        return
+    inner = caster.model_forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        output = inner(*args, **kwargs)
+        values = output.values() if isinstance(output, Mapping) else output if type(output) is tuple else ()
+        for value in values:
+            if is_cache(value) and "dtype" in getattr(value, "__dict__", ()) and not hasattr(value, "float"):
+                stack.enter_context(overridden(value, float=lambda cache=value: cache))
+        return output
+
+    with overridden(caster, model_forward=forward), ExitStack() as stack:
+        yield

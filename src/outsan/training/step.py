@@ -19,7 +19,7 @@ from outsan.plain.sanitize import sanitize
 from outsan.training import cleaning
 from outsan.training.options import Options
 from outsan.training.overrides import overridden, replaced
-from outsan.training.precision import generation_autocast
+from outsan.training.precision import caches_spared_from_casting, generation_autocast
 from outsan.training.rows import count_rows, main_input
 
 
@@ -44,6 +44,7 @@ class Step:
             for owner in {model, self._trainer.model}:
                 if hasattr(owner, "generate"):
                     stack.enter_context(overridden(owner, generate=partial(self._generate, owner.generate)))
+            stack.enter_context(caches_spared_from_casting(model))
             if not self._loss_only:
                 compute_loss = partial(self._compute_loss, self._trainer.compute_loss)
                 stack.enter_context(overridden(self._trainer, compute_loss=compute_loss))
