@@ -1,6 +1,7 @@
 """outsan as a new user gets it: installed outside the checkout. `nox -s package` runs this."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
+ON_THE_CPU = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
 SANITIZE = """
 import importlib.util, pathlib, sys, torch, outsan
 assert not any(importlib.util.find_spec(name) for name in ("transformers", "accelerate"))
@@ -70,6 +72,33 @@ def test_an_example(scripts, tmp_path, example, expected):
     assert all(text in printed for text in expected), printed
 
 
+def test_the_readmes_first_command(tmp_path):
+    command = re.search(r"```sh\n(.*)\n```", (ROOT / "README.md").read_text())[1]
+    scripts = environment_with(tmp_path, "pip")
+    run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
+    printed = run("sh", "-c", command, cwd=tmp_path / "clone", PATH=f"{scripts}:{os.environ['PATH']}")
+    assert "Stock fails" in printed
+    assert "Patched, it evaluates 3 rows" in printed
+
+
+@pytest.mark.parametrize(
+    "command", re.findall(r"^\$ (?!nox)(.*)", (ROOT / "docs" / "gate.md").read_text(), re.MULTILINE)
+)
+def test_a_command_of_the_manual(scripts, tmp_path, command):
+    # Its first evaluation fails, unless the command has patched the trainer.
+    (tmp_path / "train.py").write_text((ROOT / "examples" / "quickstart.py").read_text())
+    path = f"{scripts}:{os.environ['PATH']}"
+    command = command.replace("torchrun", "python -m torch.distributed.run --master-addr 127.0.0.1")
+    printed = run("sh", "-c", f"{command}; echo status $?", cwd=tmp_path, PATH=path, **ON_THE_CPU)
+    if "outsan check" in command:
+        assert "error unsupported-output at past_key_values" in printed
+        assert printed.endswith("status 1\n")
+    else:
+        assert "Stock fails" not in printed
+        assert "Patched, it evaluates 3 rows" in printed
+        assert printed.endswith("status 0\n")
+
+
 def test_the_example_for_accelerate_launch(scripts, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -85,8 +114,7 @@ def test_the_example_for_accelerate_launch(scripts, tmp_path):
         "--main_process_port",
         port,
     ]
-    cpu = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
     printed = run(
-        scripts / "accelerate", *launch, ROOT / "examples" / "accelerate_loop.py", cwd=tmp_path, **cpu
+        scripts / "accelerate", *launch, ROOT / "examples" / "accelerate_loop.py", cwd=tmp_path, **ON_THE_CPU
     )
     assert "2 ranks gave logits of shape [5, 7, 32]" in printed

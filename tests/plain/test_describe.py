@@ -24,4 +24,4 @@ def test_the_tree_marks_what_is_not_plain():
 
 
 def test_a_plain_value_has_no_mark():
-    assert "not plain" not in outsan.describe({"a": [torch.zeros(1), ()]})
+    assert "not plain" not in outsan.describe({"a": [torch.zeros(1), ()], "past_key_values": ()})

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import pickle
 import warnings
 
 import numpy as np
@@ -372,6 +373,15 @@ def test_compute_metrics_and_callbacks_may_predict():
     trainer = outsan.patch(make_trainer(llama(), compute_metrics=compute_metrics, **keywords))
     assert untimed(trainer.evaluate()) == untimed(make_trainer(llama(), compute_metrics=None).evaluate())
     assert_same(seen[1:], [LOGITS[..., 0]] * 3)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda trainer: pickle.loads(pickle.dumps(trainer))])
+def test_a_copy_of_a_patched_trainer_is_independent(duplicate):
+    trainer = outsan.patch(make_trainer(llama(output_hidden_states=True)), keep="logits")
+    other = duplicate(trainer)
+    assert_same(other.predict(texts()).predictions, LOGITS)
+    assert len(outsan.unpatch(other).predict(texts()).predictions) == 2
+    assert_same(trainer.predict(texts()).predictions, LOGITS)
 
 
 def test_the_model_can_be_copied_after_an_evaluation():

@@ -1,5 +1,6 @@
 """On real process groups, each example arrives once and in dataset order."""
 
+import multiprocessing
 import warnings
 
 import numpy as np
@@ -78,6 +79,11 @@ SETUPS = {
     "sharded stream": lambda: (
         llama(),
         SizedStream(SAME),
+        {"args": accelerator_config(dispatch_batches=False)},
+    ),
+    "sharded stream of unknown length": lambda: (
+        llama(),
+        Stream(SAME),
         {"args": accelerator_config(dispatch_batches=False)},
     ),
     "split batches": lambda: (
@@ -202,7 +208,10 @@ def test_uneven_batches():
 
 
 def predict_a_sharded_stream_of_unknown_length():
-    trainer = outsan.patch(make_trainer(llama(), args=accelerator_config(dispatch_batches=False)))
+    trainer = outsan.patch(
+        make_trainer(llama(), args=accelerator_config(dispatch_batches=False) | {"dataloader_num_workers": 1})
+    )
+    multiprocessing.set_start_method("fork", force=True)  # Ranks are spawned, and their workers would be too.
     with pytest.warns(outsan.OutsanWarning, match="has no length"):
         return trainer.predict(Stream(SAME)).label_ids[:7]
 

@@ -30,6 +30,7 @@ from outsan.checks.trial.evaluation import Evaluation, Request
 from outsan.checks.trial.training import Training
 from outsan.errors import OutsanError, OutsanTypeError
 from outsan.plain.describe import render
+from outsan.training.patch import is_trainer
 
 # Each of these explains a failure of the stock loop when it finds an error.
 _OF_OUTPUTS = (unsupported_output, ragged_output, non_batch_output, generate_dtype)
@@ -60,8 +61,7 @@ def check(target: Any, /, batch: Any = None) -> Report:
             [lambda: evaluation.of_model(target, _batches(target, batch))],
             lambda: training.of_model(target, _batches(target, batch)),
         )
-    trainer_class: Any = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
-    if not isinstance(target, trainer_class):
+    if not is_trainer(target):
         raise OutsanTypeError(
             f"check takes a transformers.Trainer or a torch.nn.Module, not a {type(target).__name__}. "
             'For a model type such as "llama", pass outsan.testing.tiny_model("llama").'

@@ -28,7 +28,7 @@ class Store:
     def __init__(self, *, pad: float, device: torch.device, folder: Path | None, strict: bool = True) -> None:
         self._pad, self._device, self._folder, self._strict = pad, device, folder, strict
         self._outlines: list[Outline] = []
-        # Every batch's tensors, end to end. Outside an arena each is in parts, as a join can scatter its rows.
+        # Every batch's tensors, end to end. Outside an arena each is in parts: a join can scatter its rows.
         self._tensors: list[Stored | list[Tensor]] = []
         # The first batch of each kind. A new batch that joins with these joins with all.
         self._kinds: dict[object, int] = {}

@@ -40,7 +40,9 @@ def _rows(value: Any, keys: Keys, marks: Mapping[str, str]) -> Iterator[tuple[st
         text += " " + _tensor(node)
     elif type(node) in CONTAINERS:
         text += f" of {len(node)}"
-    if fate := _fate(value, node):
+    if isinstance(node, Cached) and type(node.value) in CONTAINERS:
+        text += "  (a cache)"
+    elif fate := _fate(value, node):
         text += f"  (not plain: {fate})"
     if path in marks:
         text += f"  <-- {marks[path]}"

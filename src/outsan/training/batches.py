@@ -89,7 +89,7 @@ class Batches:
             self._options.warn(
                 "repeats",
                 "The last batch may repeat examples, because this iterable dataset has no length. Give it "
-                "one, or leave dispatch_batches on.",
+                "one, leave dispatch_batches on, or set dataloader_num_workers=0.",
             )
 
     def _blocks(self, rows: int, examples: int) -> int | None:

@@ -8,6 +8,7 @@ forward spoils whatever the first saved for backward, such as BERT's `position_i
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -55,22 +56,24 @@ def protect(model: nn.Module) -> Callable[[], None]:
         name for name in constants(model.get_submodule("module" if wrapped else "")) if name not in ignored
     ]
     if not added:
-        return lambda: None
+        return _nothing
 
+    before = {attribute: vars(model)[attribute]} if attribute in vars(model) else {}
+    _set(model, attribute, {attribute: {*ignored, *added} if wrapped else [*ignored, *added]})
+    return partial(_set, model, attribute, before)  # Unlike a closure, this is pickled with a trainer.
+
+
+def _nothing() -> None:
+    pass
+
+
+def _set(model: nn.Module, attribute: str, values: dict[str, object]) -> None:
     # Not setattr: a compiled module passes that on to the module inside, whose buffers have other names.
-    attributes = vars(model)
-    before = {attribute: attributes[attribute]} if attribute in attributes else {}
+    vars(model).pop(attribute, None)
+    vars(model).update(values)
     # The wrapper refreshes its list of buffers only once it has decided to broadcast, and fails on none.
-    refresh = getattr(model, "_assign_modules_buffers", lambda: None)
-    attributes[attribute] = {*ignored, *added} if wrapped else [*ignored, *added]
-    refresh()
-
-    def undo() -> None:
-        attributes.pop(attribute, None)
-        attributes.update(before)
-        refresh()
-
-    return undo
+    if isinstance(model, DistributedDataParallel):
+        model._assign_modules_buffers()  # type: ignore[no-untyped-call]
 
 
 def broadcast_buffers(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -39,6 +39,23 @@ class _Recorder:
         return iter(self.order)
 
 
+class _Counter:
+    """An iterable dataset that counts the examples read from it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self.count = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.count = 0
+        for example in self._dataset:
+            self.count += 1
+            yield example
+
+
 class Loader:
     """Reads a dataloader's sharding from its samplers, by the attributes that accelerate gives them."""
 
@@ -54,6 +71,10 @@ class Loader:
         # Any other order is the user's own, who may be undoing it afterwards.
         shuffles = self._strided or type(self._sampler).__name__ == "LengthGroupedSampler"
         self._recorder = _Recorder(self._sampler) if shuffles else None
+        # A shard reads the examples of all ranks before it yields its own, so the count is never behind.
+        stream = getattr(self._shard, "dataset", None)
+        countable = stream is not None and not isinstance(stream, Sized) and not dataloader.num_workers
+        self._counter = _Counter(stream) if countable else None
 
         shard: Any = self._shard
         batches: Any = self._batches
@@ -72,6 +93,8 @@ class Loader:
 
     def watched(self) -> AbstractContextManager[None]:
         """The context to iterate the dataloader in."""
+        if self._counter is not None:
+            return overridden(self._shard, dataset=self._counter)
         return (
             overridden(self._batches, sampler=self._recorder) if self._recorder is not None else nullcontext()
         )
@@ -106,6 +129,8 @@ class Loader:
 
     def _total(self) -> int | None:
         """The number of examples that the batches are cut from."""
+        if self._counter is not None:
+            return self._counter.count
         sources: Iterable[Any] = (self._sampler, getattr(self._shard, "dataset", None))
         if self._shard is not None and self._batches is not None:
             sources = (self._sampler, self._dataloader.dataset)

@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
-def replace(namespace: MutableMapping[str, Any], values: Mapping[str, Any]) -> Callable[[], None]:
-    """Set `values`, and return the undo. It spares an entry that someone else has set or removed since."""
+@contextmanager
+def replaced(namespace: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Set `values` for the length of a block. An entry that the block sets or removes stays that way."""
     before = {name: namespace[name] for name in values if name in namespace}
     namespace.update(values)
-
-    def undo() -> None:
+    try:
+        yield
+    finally:
         for name, value in values.items():
             if name in namespace and namespace[name] is value:
                 if name in before:
                     namespace[name] = before[name]
                 else:
                     del namespace[name]
-
-    return undo
-
-
-@contextmanager
-def replaced(namespace: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    """`replace`, for the length of a block."""
-    undo = replace(namespace, values)
-    try:
-        yield
-    finally:
-        undo()
 
 
 def overridden(instance: object, **values: Any) -> AbstractContextManager[None]:

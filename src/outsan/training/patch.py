@@ -16,7 +16,6 @@ from outsan.paths import Paths
 from outsan.training.ddp import protect
 from outsan.training.loop import run_collecting
 from outsan.training.options import Options
-from outsan.training.overrides import replace
 from outsan.training.step import Step
 
 Trainer = TypeVar("Trainer")
@@ -78,11 +77,16 @@ def options(trainer: object) -> Options | None:
 
 
 def _stock_class() -> Any:
-    return getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    return getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+
+
+def is_trainer(value: object) -> bool:
+    """Whether `value` is a `transformers.Trainer`, found out without importing transformers."""
+    return isinstance(value, _stock_class())
 
 
 def _require_trainer(trainer: object, function: str) -> None:
-    if _stock_class() is None or not isinstance(trainer, _stock_class()):
+    if not is_trainer(trainer):
         found = (
             f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
         )
@@ -102,12 +106,15 @@ class _Patch:
         self._trainer = trainer
         self._set_before = {name: vars(trainer)[name] for name in _METHODS if name in vars(trainer)}
         self._unprotect = protect(trainer.model)
-        self._restore = replace(
-            vars(trainer), {name: getattr(self, name) for name in _METHODS} | {_STATE: self}
-        )
+        vars(trainer).update({name: getattr(self, name) for name in _METHODS} | {_STATE: self})
 
     def remove(self) -> None:
-        self._restore()
+        attributes = vars(self._trainer)
+        del attributes[_STATE]
+        for name in _METHODS:
+            if attributes.get(name) == getattr(self, name):
+                del attributes[name]
+                attributes.update({name: self._set_before[name]} if name in self._set_before else {})
         self._unprotect()
         self.options = None  # Someone may have wrapped the stand-ins, which then only pass calls on.
 
