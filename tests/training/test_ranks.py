@@ -10,6 +10,7 @@ import torch.distributed as dist
 import transformers
 
 import outsan
+from tests.collect.test_spill import files_limited_to
 from tests.ranks import run_on_ranks
 from tests.same import assert_same, flatten
 from tests.trainers import collate, has_argument, llama, make_trainer, texts
@@ -193,6 +194,20 @@ def test_a_fault_on_one_rank_is_raised_on_all(keep, message):
     first, second = run_on_ranks(2, predict_with_a_field_on_one_rank, keep, timeout=60)
     assert first == second
     assert message in first
+
+
+def predict_without_room_on_one_rank(folder):
+    trainer = outsan.patch(make_trainer(llama()), spill=folder)
+    with (
+        files_limited_to(100 if dist.get_rank() else 2**30),
+        pytest.raises(OSError, match="On rank 1: Cannot spill"),
+    ):
+        trainer.predict(SAME)
+    return len(trainer.predict(SAME).predictions)
+
+
+def test_a_full_disk_on_one_rank_is_raised_on_all(tmp_path):
+    assert run_on_ranks(2, predict_without_room_on_one_rank, tmp_path, timeout=60) == [7, 7]
 
 
 def predict_without_filling():

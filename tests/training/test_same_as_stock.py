@@ -112,6 +112,12 @@ def test_spilling_changes_no_value(setup, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_the_result_of_topk_can_still_be_unpacked():
+    trainer = make_trainer(llama(), preprocess_logits_for_metrics=lambda logits, _: logits.topk(2))
+    values, indices = trainer.predict(texts()).predictions
+    assert_same(outsan.patch(trainer).predict(texts()).predictions, (values, indices))
+
+
 def test_a_dict_of_eval_sets():
     def run(prepare):
         trainer = prepare(make_trainer(llama(), eval_dataset={"short": texts([3, 4, 2]), "long": texts()}))

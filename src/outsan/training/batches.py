@@ -28,7 +28,7 @@ class Batches:
     """The batches of one evaluation. Every rank sees them all, and so draws the same conclusions."""
 
     def __init__(self, trainer: Any, dataloader: Any, ranks: Ranks, options: Options) -> None:
-        self._dataloader, self._ranks, self._options = dataloader, ranks, options
+        self._dataloader, self.ranks, self._options = dataloader, ranks, options
         self.loader = Loader(dataloader, ranks.rank, ranks.size)
         self.lists = ExampleLists(trainer, dataloader, options)
         self._step = 0
@@ -59,7 +59,7 @@ class Batches:
     def _from_every_rank(
         self, make: Callable[[], Plain], share: Share, rows: int
     ) -> list[tuple[Plain, Share, int]]:
-        if self._ranks.size == 1:
+        if self.ranks.size == 1:
             return [(make(), share, rows)]
         own: list[Tensor] = []
 
@@ -67,8 +67,8 @@ class Batches:
             outline, own[:] = dissect(make())
             return outline, share, rows
 
-        notes = self._ranks.agree(write)
-        arrivals = self._ranks.stream([note[0].forms for note in notes], own.__getitem__, lambda *_: None)
+        notes = self.ranks.agree(write)
+        arrivals = self.ranks.stream([note[0].forms for note in notes], own.__getitem__, lambda *_: None)
         tensors: list[dict[int, Any]] = [{} for _ in notes]
         for rank, number, tensor in arrivals:
             tensors[rank][number] = tensor

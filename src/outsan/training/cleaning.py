@@ -16,7 +16,7 @@ from outsan.plain import limits
 from outsan.plain.nodes import Cached, Unknown, unfold
 from outsan.plain.sanitize import sanitize
 from outsan.plain.select import Selection
-from outsan.plain.tree import CONTAINERS, Plain, entries
+from outsan.plain.tree import CONTAINERS, Plain, entries, map_leaves
 from outsan.training.options import Options
 
 
@@ -152,6 +152,12 @@ def predictions(returned: Any, options: Options) -> Plain:
         return left if isinstance(returned, list) else tuple(left)
     plain = tolerate(returned, ("predictions",), options)
     return () if plain is None else plain
+
+
+def preprocessed(value: Any, options: Options) -> Plain:
+    """What `preprocess_logits_for_metrics` returned, plain. The result of `topk` or `max` stays a tuple."""
+    by_position = map_leaves(lambda leaf: tuple(leaf) if hasattr(type(leaf), "n_fields") else leaf, value)
+    return tolerate(by_position, ("predictions",), options)
 
 
 def kept(output: Any, keep: str | tuple[str, ...], drop: tuple[str, ...]) -> Plain:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -105,9 +106,7 @@ class _Loop:
                 raise fault
             found = {"predictions": predictions, "label_ids": labels}
             if predictions is not None and (preprocess := self._own["preprocess_logits_for_metrics"]):
-                found["predictions"] = cleaning.tolerate(
-                    preprocess(predictions, labels), ("predictions",), self._options
-                )
+                found["predictions"] = cleaning.preprocessed(preprocess(predictions, labels), self._options)
             if self._with_inputs:
                 found["inputs"] = cleaning.tolerate(
                     inputs[main_input(self._trainer)], ("inputs",), self._options
@@ -125,7 +124,7 @@ class _Loop:
             batches = [] if nothing else self.batches.exchange(values, rows)
         if batches and self._stored:
             try:
-                self._keep(batches)
+                self._storing(partial(self._keep, batches))
             except StructureMismatchError as error:
                 raise StructureMismatchError(f"{error} To choose fields, patch with keep or drop.") from None
         if self._each_step:
@@ -138,6 +137,10 @@ class _Loop:
         # After a step, stock gathers the loss before anything else.
         is_loss, self._loss_is_next = self._loss_is_next, False
         return self._own["gather_function"](value) if is_loss else ()
+
+    def _storing(self, action: Callable[[], Any]) -> Any:
+        """Every rank stores the same batches, so only a disk can fail on one rank alone."""
+        return action() if self._options.spill is None else self.batches.ranks.together(action)
 
     def _keep(self, batches: list[Batch]) -> None:
         assert self._store is not None
@@ -161,7 +164,7 @@ class _Loop:
     def arrays(self) -> dict[str, Any]:
         """All that was kept, as NumPy arrays."""
         if self._store is not None:
-            self._arrays, self._store = map_leaves(Tensor.numpy, self._store.join()), None
+            self._arrays, self._store = map_leaves(Tensor.numpy, self._storing(self._store.join)), None
         return self._arrays
 
     def _compute_metrics(self, stand_in: Any, **kwargs: Any) -> Any:
