@@ -52,7 +52,8 @@ def _start(size, backend):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    context, members = multiprocessing.get_context("spawn"), []
+    context, members = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["transformers.trainer"])  # Imported once, instead of on each rank.
     for rank in range(size):
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(rank, size, port, backend, theirs))

@@ -42,7 +42,7 @@ def test_an_index_gives_each_position_once_in_order(spill, drawn, pause):
     for number, (batch, index) in enumerate(zip(*drawn, strict=True)):
         if number == pause:  # Looking at a result, and even ruining it, changes nothing later.
             for leaf in flatten(collector.result()):
-                leaf.zero_()
+                leaf.copy_(torch.zeros(()))
         collector.add(batch, index=index)
     for _ in range(2):
         assert_same(collector.result(), oracle.expected_by_index(*drawn))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import outsan
@@ -14,6 +14,8 @@ from tests.same import assert_same, flatten
 from tests.trainers import llama
 
 A = torch.arange(6.0).view(2, 3)
+# A failure on a rank costs a new process group, and shrinking would start hundreds.
+NO_SHRINKING = [Phase.explicit, Phase.generate]
 
 
 def gather_own(outputs, options=None):
@@ -30,21 +32,21 @@ def collect_own(batches, owners, indices, spill):
             collector.add(batch, index=index)
     before = collector.result()
     for leaf in flatten(collector.gather()):
-        leaf.zero_()
+        leaf.copy_(torch.zeros(()))
     assert_same(collector.result(), before)
     return collector.gather()
 
 
 @pytest.mark.parametrize("size", [2, 3])
 class TestProperties:
-    @settings(max_examples=30)
+    @settings(max_examples=30, phases=NO_SHRINKING)
     @given(st.data())
     def test_gather(self, size, data):
         batches = data.draw(oracle.batch_lists(size, size))
         for result in run_on_ranks(size, gather_own, batches, [{"per_example": "boxes"}] * size):
             assert_same(result, oracle.expected(batches))
 
-    @settings(max_examples=30)
+    @settings(max_examples=30, phases=NO_SHRINKING)
     @given(st.data(), oracle.indexed_batch_lists(), st.booleans(), st.booleans())
     def test_unequal_step_counts_and_empty_ranks(self, size, tmp_path, data, drawn, indexed, spilled):
         batches, indices = drawn

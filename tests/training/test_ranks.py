@@ -226,7 +226,7 @@ def predict_a_sharded_stream_of_unknown_length():
     trainer = outsan.patch(
         make_trainer(llama(), args=accelerator_config(dispatch_batches=False) | {"dataloader_num_workers": 1})
     )
-    multiprocessing.set_start_method("fork", force=True)  # Ranks are spawned, and their workers would be too.
+    multiprocessing.set_start_method("fork", force=True)  # Or each worker imports everything again.
     with pytest.warns(outsan.OutsanWarning, match="has no length"):
         return trainer.predict(Stream(SAME)).label_ids[:7]
 
