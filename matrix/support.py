@@ -10,15 +10,16 @@ INTRODUCTION = """\
 
 outsan supports Python 3.10+, torch 2.2+, transformers 4.37+ and accelerate 0.26+. These are the combinations
 that were run, on a CPU. `nox -s support` writes this page from the results; [testing.md](testing.md) says how
-to get them."""
+to get them. The `Trainer` of transformers 4.57 and of the newest version needs accelerate 1.3, though
+they declare less."""
 
 LEGEND = """\
 An *entry* is one model type with one task's head. It is *built* if its tiny model gives a finite loss
 with no outsan involved, on an image or audio where the task has one. The last three columns count built
 entries: those on which stock `Trainer.predict` gives every value of the model run directly, as they come
 and then with attentions and hidden states, and those on which outsan is right in every trial. A trial
-that the model fails by itself is left out of all three, and listed under [Known exceptions](#known-
-exceptions)."""
+that the model fails by itself is left out of these counts, and listed under
+[Known exceptions](#known-exceptions)."""
 
 CHECK = """\
 Each built causal or seq2seq entry gives two trials, without and with attentions and hidden states.
@@ -50,7 +51,8 @@ def page(cells, releases):
         table("cell|passed|failed|skipped", [suite_counts(name) for name in cells]),
         "## Tiny models",
         table("cell|causal and seq2seq|other tasks", [reach(*item) for item in done.items()]),
-        "These entries are not built on the newest version, so nothing is claimed for them:",
+        "These entries do not count as built on the newest version. Those that run on text alone still go "
+        "through the trials; nothing is claimed for the others.",
         table("entry|why", unbuilt(done.get("newest"))),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
@@ -77,7 +79,7 @@ def summary(name, run):
         outcomes = [trials[trial]["stock"] for trials in built.values() if "stock" in trials[trial]]
         return f"{outcomes.count(None)} of {len(outcomes)}"
 
-    right = sum(not any(steps.get("outsan") for steps in trials.values()) for trials in built.values())
+    right = len(built.keys() - red(run).keys())
     return [
         name,
         *(run["versions"][package] for package in ("transformers", "accelerate", "torch", "python")),

@@ -39,7 +39,7 @@ def test_the_page_counts_what_was_run_and_admits_the_rest():
     results.save("newest", {"versions": VERSIONS, "entries": ENTRIES, "available": 9})
     results.save("release-1.0", {"versions": VERSIONS, "entries": {"good/causal": entry()}})
     page = support.page(["newest", "other"], ["1.0", "2.0"])
-    assert "| newest | 3.0.0 | 1.0.0 | 2.2.0 | 3.11.0 | 4 of 9 | 3 | 3 of 3 | 1 of 3 | **2 of 3** |" in page
+    assert "| newest | 3.0.0 | 1.0.0 | 2.2.0 | 3.11.0 | 4 of 9 | 3 | 3 of 3 | 1 of 3 | **1 of 3** |" in page
     assert "| other | not run |" in page
     assert "pass on 1 of the 2 minor releases" in page
     assert "It was not run on 2.0." in page
