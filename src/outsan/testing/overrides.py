@@ -48,7 +48,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 16, "moe_topk": 2},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
-    "instructblip": {"image_token_index": 50265},
+    "instructblip": {
+        "image_token_index": 50265,
+        "text_config": {"model_type": "opt", "architectures": ["OPTForCausalLM"]},
+    },
     "lfm2": {"full_attn_idxs": [2]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "lw_detr": {"projector_scale_factors": [1.0]},
