@@ -24,3 +24,12 @@ jobs:
     with:
       session: matrix
       arguments: -n auto
+
+  others:
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [docs, package, integrations]
+    uses: ./.github/workflows/nox.yml
+    with:
+      session: ${{ matrix.session }}
