@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import outsan
@@ -46,6 +46,26 @@ def test_an_index_gives_each_position_once_in_order(spill, drawn, pause):
         collector.add(batch, index=index)
     for _ in range(2):
         assert_same(collector.result(), oracle.expected_by_index(*drawn))
+
+
+@given(
+    oracle.batch_lists(max_size=3), st.lists(st.sampled_from([1, 2, 3, 70]), min_size=3), st.integers(0, 80)
+)
+@settings(max_examples=20)
+def test_long_runs_of_one_shape(spill, kinds, repeats, pause):
+    def varied(batch, step):
+        return batch | {"loss": torch.tensor(step), "boxes": []}
+
+    runs = [batch for batch, count in zip(kinds, repeats, strict=False) for _ in range(count)]
+    batches, collector = [varied(batch, step) for step, batch in enumerate(runs)], Collector(spill=spill)
+    for step, batch in enumerate(batches):
+        with torch.inference_mode(step % 3 == 1):
+            collector.add(batch)
+        if step == pause:
+            collector.result()
+    assert_same(collector.result(), oracle.expected(batches))
+    with pytest.raises(StructureMismatchError, match=f"batch {len(batches)} has nothing"):
+        collector.add(None)
 
 
 def test_a_large_result_is_as_independent_as_a_small_one():

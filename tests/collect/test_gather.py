@@ -191,6 +191,17 @@ def test_a_full_disk_on_one_rank(tmp_path):
     assert run_on_ranks(2, gather_without_room_on_one_rank, tmp_path) == [2000, 2000]
 
 
+def gather_long_runs():
+    collector = outsan.Collector()
+    for step in range(5 + 100 * dist.get_rank()):
+        collector.add(1000 * dist.get_rank() + step)
+    return collector.gather().tolist()
+
+
+def test_long_runs_of_one_shape():
+    assert run_on_ranks(2, gather_long_runs) == [[*range(5), *range(1000, 1105)]] * 2
+
+
 def large_batch(rank, step):
     def numbers(*shape):
         return torch.rand(shape, generator=torch.Generator().manual_seed(10 * rank + step))

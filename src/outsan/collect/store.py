@@ -28,6 +28,8 @@ class Store:
     def __init__(self, *, pad: float, device: torch.device, folder: Path | None, strict: bool = True) -> None:
         self._pad, self._device, self._folder, self._strict = pad, device, folder, strict
         self._outlines: list[Outline] = []
+        # The number that messages give each outline, and the next one. An outline may be several batches.
+        self._numbers = [0]
         # Every batch's tensors, end to end. Outside an arena each is in parts: a join can scatter its rows.
         self._tensors: list[Stored | list[Tensor]] = []
         # The first batch of each kind. A new batch that joins with these joins with all.
@@ -38,8 +40,8 @@ class Store:
         # Small and large tensors cross between ranks at different times, and neither must pin the other.
         self._arenas = Arena(self._folder), Arena(self._folder)
 
-    def add(self, outline: Outline, tensors: list[Tensor]) -> None:
-        """Keep a copy of a batch, if it can be joined with the others."""
+    def add(self, outline: Outline, tensors: list[Tensor], batches: int = 1) -> None:
+        """Keep a copy of a batch, or of several stacked, if it can be joined with the others."""
         last = self._outlines[-1] if self._outlines else None
         kinds = self._kinds
         if last is None or outline.skeleton != last.skeleton or not _same_kind(outline, last):
@@ -55,6 +57,7 @@ class Store:
         else:
             self._tensors += [[tensor.to(self._device, copy=True)] for tensor in tensors]
         self._outlines.append(outline)
+        self._numbers.append(self._numbers[-1] + batches)
         self._kinds = kinds
 
     def mark_per_example(self, keys: Keys) -> None:
@@ -64,17 +67,22 @@ class Store:
     def _check(self, outline: Outline) -> dict[object, int]:
         numbers = [*self._kinds.values(), len(self._outlines)]
         sample = [*(self._outlines[number] for number in self._kinds.values()), outline]
-        Plan(sample, lambda batch: f"batch {numbers[batch]}", strict=self._strict)
+        Plan(sample, lambda batch: f"batch {self._numbers[numbers[batch]]}", strict=self._strict)
         forms = [outline.forms[slot] for slot in leaves(outline.skeleton) if type(slot) is not Examples]
         kind = tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in forms)
         return self._kinds if kind in self._kinds else {**self._kinds, kind: numbers[-1]}
 
-    def join(self, ranks: Ranks | None = None) -> Plain:
-        """The batches joined: this process's, or those of every one of `ranks`."""
+    def join(self, ranks: Ranks | None = None, prepare: Callable[[], None] = lambda: None) -> Plain:
+        """The batches joined: this process's, or those of all `ranks`, which hear if `prepare` fails."""
         ranks = ranks or Ranks()
-        pads, outlines_by_rank = zip(*ranks.agree(lambda: (self._pad, self._outlines)), strict=True)
+
+        def write() -> tuple[float, list[Outline], list[int]]:
+            prepare()
+            return self._pad, self._outlines, self._numbers[:-1]
+
+        pads, outlines_by_rank, numbers = zip(*ranks.agree(write), strict=True)
         require_one_pad(pads)
-        homes = [(rank, batch) for rank, own in enumerate(outlines_by_rank) for batch in range(len(own))]
+        homes = [(rank, number) for rank, own in enumerate(numbers) for number in own]
         outlines = [outline for own in outlines_by_rank for outline in own]
 
         def name(batch: int) -> str:
