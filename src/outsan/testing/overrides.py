@@ -139,6 +139,7 @@ IMAGE_TOKENS: dict[str, Callable[[int], int]] = {
 TEXT_ONLY = {
     "chameleon",
     "deepseek_vl_hybrid",
+    "evolla",
     "florence2",
     "fuyu",
     "granite_docling",
