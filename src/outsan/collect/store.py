@@ -130,7 +130,8 @@ class Store:
             stored, form = self._tensors[item], forms[item]
             if isinstance(stored, Stored):
                 return stored.view(form)
-            parts = [part.to(form.dtype) for part in stored]
+            # A part that lies in an earlier result may have been promoted there.
+            parts = [(part if form.dtype.is_complex else part.real).to(form.dtype) for part in stored]
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
         return load
