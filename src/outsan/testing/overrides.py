@@ -140,6 +140,7 @@ TEXT_ONLY = {
     "chameleon",
     "deepseek_vl_hybrid",
     "evolla",
+    "EvollaModel",  # What its config calls itself on 4.55.
     "florence2",
     "fuyu",
     "granite_docling",
