@@ -3,10 +3,12 @@
 import io
 import multiprocessing
 import os
+import pickle
 import socket
 import sys
 import time
 import traceback
+import types
 
 import torch
 import torch.distributed as dist
@@ -90,9 +92,22 @@ def _serve(rank, size, port, backend, pipe):
         pipe.send_bytes(reply)
 
 
+class _Pickler(pickle.Pickler):
+    """torch 2.5 has the wide unsigned dtypes but cannot save them, so they travel as signed ones."""
+
+    def reducer_override(self, value):
+        if isinstance(value, torch.Tensor) and value.dtype.itemsize > 1 and "uint" in str(value.dtype):
+            return _view, (value.view(getattr(torch, f"int{8 * value.dtype.itemsize}")), value.dtype)
+        return NotImplemented
+
+
+def _view(tensor, dtype):
+    return tensor.view(dtype)
+
+
 def _dump(value):
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_protocol=4)
+    torch.save(value, buffer, types.SimpleNamespace(__name__="pickle", Pickler=_Pickler), pickle_protocol=4)
     return buffer.getvalue()
 
 

@@ -6,6 +6,7 @@ to the system when the last tensor in it dies. The files have no name, so nothin
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -132,8 +133,8 @@ class Slab:
 @contextmanager
 def _file(folder: Path | None, nbytes: int) -> Iterator[int]:
     """A nameless file of `nbytes`: in `folder`, or in memory where the system has such files."""
-    if folder is None and sys.platform == "linux":
-        with open(os.memfd_create("outsan"), "wb") as memory:  # noqa: PTH123
+    if folder is None and (descriptor := _file_in_memory()) >= 0:
+        with open(descriptor, "wb") as memory:  # noqa: PTH123
             memory.truncate(nbytes)
             yield memory.fileno()
         return
@@ -151,6 +152,13 @@ def _file(folder: Path | None, nbytes: int) -> Iterator[int]:
             f"Cannot spill {size(nbytes)} more to {folder or tempfile.gettempdir()}: {error.strerror}. "
             "Free some space there, choose another folder, or collect less."
         ) from error
+
+
+def _file_in_memory() -> int:
+    """A descriptor, or -1. From the C library, since conda's Python is built without `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    close_on_exec = 1
+    return int(create(b"outsan", close_on_exec)) if create else -1
 
 
 def _map_privately(descriptor: int, nbytes: int) -> mmap.mmap:
