@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 import transformers
+from packaging.specifiers import SpecifierSet
 from transformers import cache_utils
 
 from tests.caches.decoding import Run, sensitive_model
 
 WINDOW = 4
+# On 4.42 SlidingWindowCache fails once its window is full, and on 4.44 and 4.45 its constructor does.
+SLIDING_IS_BROKEN = transformers.__version__ in SpecifierSet(">=4.42,<4.46")
 
 
 def require(condition):
@@ -44,6 +47,7 @@ def static_pair(run):
 
 
 def sliding(run):
+    require(not SLIDING_IS_BROKEN)
     return preallocated("SlidingWindowCache" if "SlidingWindowCache" in vars(cache_utils) else "StaticCache")(
         run
     )
@@ -101,6 +105,8 @@ class Kind:
         """A cache of this kind after `length` tokens."""
         cache = run.prefill(min(length, self.prompt), self.start(run) if self.start else None)
         for position in range(self.prompt, length):
+            # On 4.54 Jamba and its kin never mark their own cache as started, and so step from no state.
+            require(getattr(cache, "has_previous_state", True))
             cache = run.step(cache, position)
         return cache
 

@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 from outsan.caches import is_cache, to_legacy
-from tests.caches.kinds import KINDS, require
+from tests.caches.kinds import KINDS, SLIDING_IS_BROKEN, require
 
 NOT_CONVERTED = {
     r"Cache|CacheLayerMixin|LinearAttentionCacheLayerMixin|BaseQuantizedLayer|QuantizedLayer|CacheProcessor"
@@ -35,6 +35,9 @@ NOT_RUN = {
     r"Lfm2MoeHybridConvCache|Qwen3_5\w*DynamicCache": "as Lfm2's and Qwen3Next's",
     r"HQQQuantizedCache": "run up to 4.55; later, an old name of QuantizedCache",
 }
+if SLIDING_IS_BROKEN:
+    NOT_RUN["SlidingWindowCache"] = "fails by itself"
+    NOT_RUN["EncoderDecoderCache"] = "only Whisper has one this early, and `nox -s releases` runs that"
 # Converted by tests of their own, in this file or in test_reading.py.
 TESTED_APART = {
     "Fp8QuantizedLayer",

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from outsan.caches import from_legacy, to_legacy
 from outsan.errors import OutsanTypeError, OutsanValueError, UnsupportedCacheError
+from outsan.testing import example_batch, tiny_model
 from tests.caches.decoding import cache_of, keyword
 from tests.caches.kinds import WINDOW, named, require
 
@@ -98,6 +99,17 @@ def test_a_cache_that_does_not_fit_the_config_raises(spoil, message):
     run, legacy = converted("dynamic", 5)
     with pytest.raises(OutsanValueError, match=message):
         from_legacy(spoil(legacy), run.model.config)
+
+
+@pytest.mark.parametrize(("model_type", "task"), [("dbrx", "causal"), ("mllama", "image-text")])
+def test_heads_fit_where_the_config_does_not_state_them_plainly(model_type, task):
+    require(model_type in transformers.CONFIG_MAPPING)
+    model = tiny_model(model_type, task)
+    inputs = example_batch(model) | {keyword(model): transformers.DynamicCache()}
+    legacy = to_legacy(cache_of(model(**inputs, use_cache=True)))
+    assert_close(to_legacy(from_legacy(legacy, model.config)), legacy, rtol=0, atol=0)
+    with pytest.raises(OutsanValueError, match=r"the config gives .* heads"):
+        from_legacy(each(lambda tensor: tensor.repeat(1, 3, 1, 1))(legacy), model.config)
 
 
 @pytest.mark.parametrize("name", ["mamba", "jamba", "qwen3_next"])

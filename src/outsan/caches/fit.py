@@ -79,7 +79,7 @@ def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
     for index, (parts, kind) in enumerate(zip(layers, kinds, strict=True)):
         optional = index >= shared or sharing[index] == "reuse" or index in image_layers(config)
         _check_kind(index, parts, kind, optional or kind in _STATELESS_KINDS)
-        _check_attention(index, parts, _layer_config(config, index))
+        _check_attention(index, parts, _layer_config(config, index), index in image_layers(config))
         _check_recurrence(index, parts, kind, config)
         for tensor in tensors_in(parts):
             if len(tensor) != rows:
@@ -122,7 +122,7 @@ def _check_recurrence(index: int, parts: Parts, kind: str, config: Any) -> None:
             )
 
 
-def _check_attention(index: int, parts: Parts, config: Any) -> None:
+def _check_attention(index: int, parts: Parts, config: Any, of_image: bool) -> None:
     for names in (ATTENTION, CROSS_ATTENTION):
         key, value = (parts.get(name) for name in names)
         if key is None and value is None:
@@ -135,6 +135,8 @@ def _check_attention(index: int, parts: Parts, config: Any) -> None:
         if key.shape[2] != value.shape[2]:
             raise misfit(index, found, f"its {names[1]} has {value.shape[2]} tokens")
         heads, dims = _head_sizes(config)
+        if of_image:  # Mllama's eager attention repeats these for every query head before caching, on 4.47.
+            heads = heads | {config.num_attention_heads}
         if heads and key.shape[1] not in heads:
             raise misfit(index, found, f"the config gives {' or '.join(map(str, sorted(heads)))} heads")
         if dims and key.shape[3] not in dims:
@@ -156,6 +158,8 @@ def _head_sizes(config: Any) -> tuple[set[int], set[int]]:
         return set(), set()
     query_heads = sizes(r"(^|_)n?heads?$")
     heads = sizes(r"(key_value|kv)_(n_)?heads$|query_group|head_kv$") or query_heads
+    if nested := _setting(_setting(config, "attn_config"), "kv_n_heads"):  # DBRX says so only here on 4.40.
+        heads = {nested}
     if _setting(config, "multi_query"):
         heads = heads | {1}
     if config.model_type == "mimo_v2_flash":  # Its code, not its config, doubles them in sliding layers.

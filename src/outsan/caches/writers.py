@@ -34,8 +34,10 @@ def construct(cls: type, config: Any, layers: list[Parts], **more: Any) -> Any:
         **more,
     }
     accepted = [name for name in offered if name in inspect.signature(cls).parameters]
+    # Where both are taken, one is deprecated: `max_batch_size` on 4.45 and 4.46, and then the other.
+    renamed = isinstance(getattr(cls, "batch_size", None), property)
     if "max_batch_size" in accepted and "batch_size" in accepted:
-        accepted.remove("batch_size")
+        accepted.remove("batch_size" if renamed else "max_batch_size")
     arguments = {name: offered[name] for name in accepted}
     try:
         inspect.signature(cls).bind(**arguments)
@@ -44,7 +46,7 @@ def construct(cls: type, config: Any, layers: list[Parts], **more: Any) -> Any:
             f"This model has its own cache class, {cls.__name__}, which outsan cannot construct: {error}. "
             "Construct it yourself, and fill it from the legacy tuple."
         ) from None
-    if not isinstance(getattr(cls, "batch_size", None), property):
+    if not renamed:
         return cls(**arguments)
     # On 4.47 the constructor reads its own deprecated `batch_size`, and warns. Hide that while it runs.
     cache = type(cls.__name__, (cls,), {"batch_size": len(first)})(**arguments)
