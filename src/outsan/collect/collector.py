@@ -10,12 +10,11 @@ from torch import Tensor
 
 from outsan import paths
 from outsan.collect.joining import Join, allocate_beside, assemble
-from outsan.collect.memory import Folder, parse_folder, to_host
+from outsan.collect.memory import Folder, parse_folder
 from outsan.collect.outline import Outline, dissect, locate, parse_index
 from outsan.collect.plan import Plan
 from outsan.collect.store import Store, require_one_pad
 from outsan.collect.transport import Ranks
-from outsan.collect.tray import Tray
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.paths import Paths
 from outsan.plain.sanitize import sanitize
@@ -52,10 +51,8 @@ class Collector:
         pad, device = _parse_pad(pad), parse_device(device)
         if spill is not None and device.type != "cpu":
             raise OutsanValueError(f"spill keeps results on disk, not on {device}. Pass only one of the two.")
-        self._store = Store(pad=pad, device=device, folder=None if spill is None else parse_folder(spill))
-        self._on_host = device.type == "cpu"
-        self._last: Outline | None = None
-        self._tray: Tray | None = None
+        folder = None if spill is None else parse_folder(spill)
+        self._store = Store(pad=pad, device=device, folder=folder, stacking=device.type == "cpu")
 
     def add(self, output: Any, *, index: Any = None) -> None:
         """Keep a sanitized copy of one batch. If this raises, the collector is as it was.
@@ -68,25 +65,11 @@ class Collector:
         Raises:
             StructureMismatchError: The batch cannot be joined with the earlier ones.
         """
-        outline, tensors = _dissect(output, self._per_example, None if index is None else parse_index(index))
-        if self._on_host:
-            tensors = to_host(tensors)
-        if self._tray is not None and self._tray.take(outline, tensors):
-            return
-        self._empty_tray()
-        self._store.add(outline, tensors)
-        if self._on_host and outline == self._last and not (self._tray and self._tray.outline == outline):
-            self._tray = Tray.for_more_like(outline)
-        self._last = outline
-
-    def _empty_tray(self) -> None:
-        if self._tray is not None and self._tray.count:
-            self._store.add(*self._tray.contents(), self._tray.count)
-            self._tray.count = 0
+        self._store.add(*_dissect(output, self._per_example, None if index is None else parse_index(index)))
 
     def result(self) -> Plain:
         """This process's batches, joined; `()` if there are none. Changing it changes no later result."""
-        return self._store.join(Ranks(), self._empty_tray)
+        return self._store.join()
 
     def gather(self, group: ProcessGroup | None = None) -> Plain:
         """Every rank's batches, joined in rank order, or in dataset order given an index.
@@ -94,7 +77,7 @@ class Collector:
         Every rank of `group` must call this, but each may hold any number of batches. If one rank raises,
         all do. Without a process group, this is `result()`.
         """
-        return self._store.join(Ranks.of(group), self._empty_tray)
+        return self._store.join(Ranks.of(group))
 
 
 def gather(

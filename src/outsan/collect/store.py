@@ -14,6 +14,7 @@ from outsan.collect.memory import Arena, Slab, Stored, to_host
 from outsan.collect.outline import Examples, Form, Outline, mark
 from outsan.collect.plan import Plan
 from outsan.collect.transport import LARGE, Ranks
+from outsan.collect.tray import Tray
 from outsan.errors import OutsanValueError
 from outsan.paths import Keys
 from outsan.plain.tree import Plain, leaves
@@ -23,10 +24,24 @@ _SLAB = 32 << 20
 
 
 class Store:
-    """Holds batches and joins them. Unless `strict`, rows that do not divide among examples stay in order."""
+    """Holds batches and joins them.
 
-    def __init__(self, *, pad: float, device: torch.device, folder: Path | None, strict: bool = True) -> None:
+    Unless `strict`, rows that do not divide among examples stay in order. With `stacking`, small batches of
+    one shape are kept as one, which rules out `mark_per_example`.
+    """
+
+    def __init__(
+        self,
+        *,
+        pad: float,
+        device: torch.device,
+        folder: Path | None,
+        strict: bool = True,
+        stacking: bool = False,
+    ) -> None:
         self._pad, self._device, self._folder, self._strict = pad, device, folder, strict
+        self._stacking = stacking
+        self._tray: Tray | None = None
         self._outlines: list[Outline] = []
         # The number that messages give each outline, and the next one. An outline may be several batches.
         self._numbers = [0]
@@ -40,8 +55,24 @@ class Store:
         # Small and large tensors cross between ranks at different times, and neither must pin the other.
         self._arenas = Arena(self._folder), Arena(self._folder)
 
-    def add(self, outline: Outline, tensors: list[Tensor], batches: int = 1) -> None:
-        """Keep a copy of a batch, or of several stacked, if it can be joined with the others."""
+    def add(self, outline: Outline, tensors: list[Tensor]) -> None:
+        """Keep a copy of a batch, if it can be joined with the others."""
+        if self._device.type == "cpu":
+            tensors = to_host(tensors)
+        if self._tray is not None and self._tray.take(outline, tensors):
+            return
+        self._empty_tray()
+        repeats = self._stacking and self._outlines[-1:] == [outline]
+        self._keep(outline, tensors, batches=1)
+        if repeats and not (self._tray and self._tray.outline == outline):
+            self._tray = Tray.for_more_like(outline)
+
+    def _empty_tray(self) -> None:
+        if self._tray is not None and self._tray.count:
+            self._keep(*self._tray.contents(), batches=self._tray.count)
+            self._tray.count = 0
+
+    def _keep(self, outline: Outline, tensors: list[Tensor], batches: int) -> None:
         last = self._outlines[-1] if self._outlines else None
         kinds = self._kinds
         if last is None or outline.skeleton != last.skeleton or not _same_kind(outline, last):
@@ -50,7 +81,7 @@ class Store:
             forms = last.forms if outline.forms == last.forms else outline.forms
             outline = Outline(last.skeleton, forms, outline.positions)
         if self._device.type == "cpu":
-            pairs = zip(to_host(tensors), outline.forms, strict=True)
+            pairs = zip(tensors, outline.forms, strict=True)
             self._tensors += [
                 self._arenas[tensor.nbytes >= LARGE].store(tensor, form) for tensor, form in pairs
             ]
@@ -72,12 +103,12 @@ class Store:
         kind = tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in forms)
         return self._kinds if kind in self._kinds else {**self._kinds, kind: numbers[-1]}
 
-    def join(self, ranks: Ranks | None = None, prepare: Callable[[], None] = lambda: None) -> Plain:
-        """The batches joined: this process's, or those of all `ranks`, which hear if `prepare` fails."""
+    def join(self, ranks: Ranks | None = None) -> Plain:
+        """The batches joined: this process's, or those of all `ranks`."""
         ranks = ranks or Ranks()
 
         def write() -> tuple[float, list[Outline], list[int]]:
-            prepare()
+            self._empty_tray()  # Here, so that every rank hears if it fails.
             return self._pad, self._outlines, self._numbers[:-1]
 
         pads, outlines_by_rank, numbers = zip(*ranks.agree(write), strict=True)
