@@ -4,20 +4,15 @@ from pathlib import Path
 
 import nox
 
-from matrix.cells import install, read_cells
+from matrix.sessions import CELLS, enter
 
-CELLS = read_cells()
 # Mistral's window is one token wider on 4.40, which makes it another function of the same weights.
 CROSSINGS = {"4.40": ["llama"], "4.47": ["llama", "mistral"]}
 
 
-def _enter(session, name):
-    cell = CELLS[name]
+def _switch(session, name):
     # Exactly: transformers imports optional packages that another cell left behind, and some then fail.
-    install(session, cell.torch, "--exact", *cell.pins, *cell.also)
-    session.run(
-        "python", "-c", f"import transformers; assert transformers.__version__ == {cell.transformers!r}"
-    )
+    enter(session, CELLS[name], "--exact")
 
 
 @nox.session
@@ -28,14 +23,14 @@ def cache_crossing(session):
     def run(*arguments):
         session.run("python", "-m", "matrix.cache_crossing", *arguments)
 
-    _enter(session, "newest")
+    _switch(session, "newest")
     for old, cases in CROSSINGS.items():
         run("save", folder / f"to-{old}.pt", *cases)
     for old, cases in CROSSINGS.items():
-        _enter(session, old)
+        _switch(session, old)
         run("resume", folder / f"to-{old}.pt")
         run("save", folder / f"from-{old}.pt", *cases)
-    _enter(session, "newest")
+    _switch(session, "newest")
     for old in CROSSINGS:
         run("resume", folder / f"from-{old}.pt")
 
@@ -46,7 +41,7 @@ def cache_table(session):
     folder = Path(session.create_tmp(), "reports")
     first_of_its_version = {cell.transformers: name for name, cell in reversed(CELLS.items())}
     for name in first_of_its_version.values():
-        _enter(session, name)
+        _switch(session, name)
         report = ["--junitxml", folder / f"{name}.xml", "-o", "junit_family=xunit1"]
         # A failure belongs in the table.
         session.run("pytest", "-q", "tests/caches/test_round_trip.py", *report, success_codes=[0, 1])

@@ -13,9 +13,9 @@ in_each_cell = nox.parametrize(
 )
 
 
-def enter(session, cell):
-    """Install a cell, and prove that its versions are the ones imported."""
-    install(session, cell.torch, *cell.pins, *cell.also)
+def enter(session, cell, *options):
+    """Install a cell, and prove that its versions are the ones imported. `options` go to the installer."""
+    install(session, cell.torch, *options, *cell.pins, *cell.also)
     python = [f"python=={cell.python}"] if cell.python else []
     session.run("python", "-m", "matrix.versions", *python, f"torch=={cell.torch}", *cell.pins)
 
