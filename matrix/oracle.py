@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 CACHE_FIELDS = {"past_key_values", "cache", "cache_params", "mems", "state", "past_buckets_states"}
+# Sequences with an item for each example: detection labels, and the features of each image.
+BY_EXAMPLE = {"labels", "pooler_output"}
 
 
 class Wrong(AssertionError):
@@ -25,14 +27,15 @@ def leaves(value, path=""):
     return [leaf for key, item in items for leaf in leaves(item, f"{path}.{key}" if path else str(key))]
 
 
-def joined(batches, rows):
+def joined(batches, rows, name=None):
     """Batches of so many `rows` as one, padded with -100 at the end of every later dimension."""
     first = batches[0]
     if isinstance(first, Mapping):
         keys = [key for key in first if key not in CACHE_FIELDS]
-        return {key: joined([batch[key] for batch in batches], rows) for key in keys}
+        return {key: joined([batch[key] for batch in batches], rows, key) for key in keys}
     if isinstance(first, (tuple, list)):
-        if list(map(len, batches)) == rows:  # An item for each example, such as detection labels.
+        # Where all batches have as many rows, the layers may be as many too, and only the name tells.
+        if list(map(len, batches)) == rows and (len(set(rows)) > 1 or name in BY_EXAMPLE):
             return [item for batch in batches for item in batch]
         return [joined(same, rows) for same in zip(*batches, strict=True)]
     arrays = [np.atleast_1d(array) for _, array in leaves(batches)]
