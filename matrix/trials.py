@@ -11,15 +11,18 @@ import torch
 import transformers
 
 import outsan
-from matrix import oracle
+from matrix import oracle, resuming
 from outsan.testing import assert_plain, example_batch, tiny_model
 from outsan.testing.configs import parts
+from tests.caches.decoding import sensitive_model
 
 # Five rows in batches of two. The lengths lie on both sides of a tiny model's sliding window.
 ROWS, LENGTHS = [2, 2, 1], [5, 8, 3]
 LABELS = ("labels", "start_positions", "end_positions")
 # To generate, the first needs the generation config of its checkpoint, and the second the diffusers package.
 NO_GENERATION = ("pop2piano", "vibevoice")
+# `from_legacy` is documented to refuse these, which is then the right result.
+REFUSED = ("blt", "dory")
 
 
 def examine(model_type, task):
@@ -47,6 +50,8 @@ def examine(model_type, task):
     trials["forward"] = forward(model, batches[0])
     if task in ("causal", "seq2seq", "image-text", "speech") and _generates(model):
         trials["generate"] = generate(model, inputs)
+        if not trials["generate"]["alone"] and (trial := resume(sensitive_model(model_type, task), inputs)):
+            trials["resume"] = trial
     with_check = task in ("causal", "seq2seq")
     trials["predict"] = predict(model, batches, with_check)
     for config in parts(model.config):
@@ -93,6 +98,33 @@ def generate(model, inputs):
         output = model.generate(**copy.deepcopy(inputs), **options)
     if not trial["alone"]:
         _sanitize(trial, output)
+    return trial
+
+
+def resume(model, inputs):
+    """None for a model whose `forward` returns no cache while it generates."""
+    trial = {}
+    model.register_forward_pre_hook(_reseed)
+    with attempt(trial, "alone"):
+        expected = resuming.generated(model, inputs)
+        assert not torch.stack(expected.scores).isnan().any(), "the scores are not numbers"
+    if trial["alone"]:
+        return trial
+    prompt = expected.sequences.shape[1] - resuming.STEPS
+    with attempt(trial, "outsan"):
+        with resuming.rebuilding(model, prompt) as rebuilt:
+            found = resuming.generated(model, inputs)
+        if not rebuilt:
+            return None
+        # A model's own cache can be the wrong one, as Jamba's is on 4.54.
+        if not (
+            resuming.agree(found, expected)
+            or resuming.agree(found, resuming.generated(model, inputs, use_cache=False))
+        ):
+            raise oracle.Wrong("the scores are neither those of the model's own cache nor those of none")
+    if model.config.model_type in REFUSED:
+        refused = str(trial["outsan"]).startswith("UnsupportedCacheError")
+        trial["outsan"] = None if refused else trial["outsan"] or "from_legacy did not refuse"
     return trial
 
 
