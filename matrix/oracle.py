@@ -6,8 +6,6 @@ import numpy as np
 import torch
 
 CACHE_FIELDS = {"past_key_values", "cache", "cache_params", "mems", "state", "past_buckets_states"}
-# Sequences with an item for each example: detection labels, and the features of each image.
-BY_EXAMPLE = {"labels", "pooler_output"}
 
 
 class Wrong(AssertionError):
@@ -27,18 +25,21 @@ def leaves(value, path=""):
     return [leaf for key, item in items for leaf in leaves(item, f"{path}.{key}" if path else str(key))]
 
 
-def joined(batches, rows, name=None):
-    """Batches of so many `rows` as one, padded with -100 at the end of every later dimension."""
+def joined(batches, rows, count=None):
+    """The first `count` batches of so many `rows` as one, padded with -100 in every later dimension.
+
+    Not all may have as many rows, or a sequence of layers could pass for one of examples.
+    """
+    assert len(set(rows)) > 1
     first = batches[0]
     if isinstance(first, Mapping):
         keys = [key for key in first if key not in CACHE_FIELDS]
-        return {key: joined([batch[key] for batch in batches], rows, key) for key in keys}
+        return {key: joined([batch[key] for batch in batches], rows, count) for key in keys}
     if isinstance(first, (tuple, list)):
-        # Where all batches have as many rows, the layers may be as many too, and only the name tells.
-        if list(map(len, batches)) == rows and (len(set(rows)) > 1 or name in BY_EXAMPLE):
-            return [item for batch in batches for item in batch]
-        return [joined(same, rows) for same in zip(*batches, strict=True)]
-    arrays = [np.atleast_1d(array) for _, array in leaves(batches)]
+        if list(map(len, batches)) == rows:  # An item for each example, such as detection labels.
+            return [item for batch in batches[:count] for item in batch]
+        return [joined(same, rows, count) for same in zip(*batches, strict=True)]
+    arrays = [np.atleast_1d(array) for _, array in leaves(batches[:count])]
     if not arrays:
         return None
     shape = np.max([array.shape for array in arrays], axis=0)

@@ -106,7 +106,8 @@ def main():
     ):
         sys.exit("tiny_model must build {:.0%} and {:.0%}.".format(*REACH))
     core = verdicts.read("architectures.toml")["core"]
-    if not options.types and (outside := verdicts.caches_outside(entries, core)):
+    whole = not options.types and set(options.tasks) == set(TASKS)
+    if whole and (outside := verdicts.caches_outside(entries, core)):
         sys.exit(f"The core set in architectures.toml lacks these kinds of cache: {outside}")
     sys.exit(bool(red))
 

@@ -160,9 +160,10 @@ def predict(model, batches, with_check, with_cache=False):
     fields = [{key: value for key, value in output.items() if key not in ignored} for output in outputs]
     labels = [{key: batch[key] for key in LABELS if key in batch} for batch in batches]
 
-    def compare(result, assertion):
+    def compare(trainer, assertion, count=None):
+        result = trainer.predict(trainer.eval_dataset[: sum(ROWS[:count])])
         for found, expected in ((result.predictions, fields), (result.label_ids, labels)):
-            assertion(oracle.leaves(found), oracle.leaves(oracle.joined(expected, ROWS)))
+            assertion(oracle.leaves(found), oracle.leaves(oracle.joined(expected, ROWS, count)))
 
     with _trainer(model, batches, with_cache) as trainer:
         if with_check:
@@ -173,9 +174,11 @@ def predict(model, batches, with_check, with_cache=False):
                         {each.code for each in findings if each.severity == severity}
                     )
         with attempt(trial, "stock"):
-            compare(trainer.predict(trainer.eval_dataset), oracle.assert_among)
+            compare(trainer, oracle.assert_among)
     with _trainer(model, batches, with_cache) as trainer, attempt(trial, "outsan"):
-        compare(outsan.patch(trainer).predict(trainer.eval_dataset), oracle.assert_same)
+        compare(outsan.patch(trainer), oracle.assert_same)
+        # Every batch is full, as on several ranks: no short one tells examples from layers.
+        compare(trainer, oracle.assert_same, count=2)
     if trial["outsan"] and trial["outsan"] == trial["stock"]:
         # Trainer may be unable to call the model at all. Then it fails even when asked for the loss alone.
         with _trainer(model, batches, with_cache) as trainer, attempt(trial, "alone"):

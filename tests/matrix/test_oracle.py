@@ -9,8 +9,11 @@ def test_batches_join_with_padding_and_without_caches():
     batches = [
         {"aux": 1.5, "x": (torch.ones(1, 1, 2), None), "past_key_values": (torch.ones(1),)},
         {"aux": 2.5, "x": (torch.zeros(1, 2, 1), None), "past_key_values": (torch.ones(1),)},
+        {"aux": 3.5, "x": (torch.zeros(3, 9, 9), None), "past_key_values": (torch.ones(3),)},
     ]
-    assert {path: array.tolist() for path, array in oracle.leaves(oracle.joined(batches, [1, 1]))} == {
+    assert {
+        path: array.tolist() for path, array in oracle.leaves(oracle.joined(batches, [1, 1, 3], count=2))
+    } == {
         "aux": [1.5, 2.5],
         "x.0": [[[1, 1], [-100, -100]], [[0, -100], [0, -100]]],
     }

@@ -14,7 +14,7 @@ import transformers
 import outsan
 from outsan import OutsanWarning
 from outsan.testing import tiny_model
-from tests.same import assert_same
+from tests.same import assert_same, flatten
 from tests.trainers import (
     batches,
     has_argument,
@@ -266,6 +266,27 @@ def test_a_tuple_by_image_in_the_output(name, examples):
     expected = [row.numpy() for output in run_directly(llama(), data) for row in output.logits]
     assert len(make_trainer(model).predict(data).predictions[name]) < examples
     assert_same(predict(model, data).predictions, {name: expected})
+
+
+@pytest.mark.parametrize("field", ["pooler_output", "deepstack_features.0", "attentions.0"])
+@pytest.mark.parametrize("keep", [None, "image_outputs", "image_outputs.{}", ["image_outputs.{}"]], ids=str)
+def test_a_vision_towers_tuples_by_image_are_known_when_every_batch_is_full(field, keep):
+    name, _, layer = field.partition(".")
+
+    def edit(out):
+        by_image = out.logits.unbind()
+        return {
+            "loss": out.loss,
+            "logits": out.logits,
+            "image_outputs": {name: (by_image,) if layer else by_image},
+        }
+
+    data = texts([4] * 4)
+    if keep:
+        keep = keep.format(field) if isinstance(keep, str) else [keep[0].format(field)]
+    found = flatten(predict(Wrapped(edit), data, keep=keep).predictions)
+    expected = [row.numpy() for output in run_directly(llama(), data) for row in output.logits]
+    assert_same(found[0 if keep else 1 :], expected)
 
 
 def test_entries_that_do_not_line_up_with_examples_all_arrive_with_a_warning():

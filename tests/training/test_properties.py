@@ -58,9 +58,10 @@ def test_predict_gives_every_value_of_every_example(model_type, task):
     def holds(shapes, attentions, hidden_states, accumulation):
         for config in parts(model.config):
             config.output_attentions, config.output_hidden_states = attentions, hidden_states
-        rows = [count for count, _ in shapes]
-        batches = [draw_batch(model, *shape, seed) for seed, shape in enumerate(shapes)]
-        examples = [example for batch in batches for example in split(batch)]
+        # One more batch, of a size of its own, shows the oracle which sequences are by example.
+        batches = [draw_batch(model, *shape, seed) for seed, shape in enumerate([*shapes, (4, 2)])]
+        rows = [len(batch["labels"]) for batch in batches]
+        examples = [example for batch in batches[:-1] for example in split(batch)]
         args = {"per_device_eval_batch_size": rows[0], "eval_accumulation_steps": accumulation}
         trainer = make_trainer(model, examples, args=args, data_collator=collate)
         result = outsan.patch(trainer, drop="past_key_values").predict(trainer.eval_dataset)
@@ -71,6 +72,8 @@ def test_predict_gives_every_value_of_every_example(model_type, task):
         fields = [{key: value for key, value in output.items() if key not in ignored} for output in outputs]
         labels = [{"labels": batch["labels"]} for batch in batches]
         for found, expected in ((result.predictions, fields), (result.label_ids, labels)):
-            oracle.assert_same(oracle.leaves(found), oracle.leaves(oracle.joined(expected, rows)))
+            oracle.assert_same(
+                oracle.leaves(found), oracle.leaves(oracle.joined(expected, rows, len(shapes)))
+            )
 
     holds()

@@ -179,6 +179,18 @@ def test_rows_that_do_not_divide_arrive_whole_and_warn_only_of_repeats():
     assert run_on_ranks(2, predict_rows_that_do_not_divide) == [[5, 9]] * 2
 
 
+def predict_with_examples_along_dimension_one():
+    model = models.Wrapped(lambda out: {"loss": out.loss, "by layer": out.logits.expand(4, -1, -1, -1)})
+    with pytest.warns(outsan.OutsanWarning, match="its dimension 1 has the size of a batch"):
+        outsan.patch(make_trainer(model)).predict(SAME[:5])
+    cured = make_trainer(model, preprocess_logits_for_metrics=lambda logits, _: logits.transpose(0, 1))
+    return outsan.patch(cured).predict(SAME[:5]).predictions.shape
+
+
+def test_cutting_a_value_whose_examples_may_lie_along_dimension_one_warns():
+    assert run_on_ranks(2, predict_with_examples_along_dimension_one) == [(5, 4, 4, 32)] * 2
+
+
 def predict_with_a_field_on_one_rank(keep):
     extra = {"extra": torch.ones(2)} if dist.get_rank() == 0 else {}
     model = models.Wrapped(lambda out: {"loss": out.loss, "logits": out.logits, **extra})

@@ -31,6 +31,7 @@ class Batches:
         self._dataloader, self.ranks, self._options = dataloader, ranks, options
         self.loader = Loader(dataloader, ranks.rank, ranks.size)
         self.lists = ExampleLists(trainer, dataloader, options)
+        self._generating = getattr(trainer.args, "predict_with_generate", False)
         self._step = 0
         self._sortable = True
 
@@ -51,7 +52,7 @@ class Batches:
             if share.real < share.examples:
                 blocks = self._blocks(rows, share.examples)
                 values = without_repeats(
-                    values, self.lists.keys, share.examples, share.real, blocks, self._stuck
+                    values, self.lists.keys, share.examples, share.real, blocks, self._stuck, self._doubtful
                 )
             batches.append(Batch(rank, values, share.positions if self._sortable else None))
         return batches
@@ -104,3 +105,12 @@ class Batches:
             "its rows cannot be matched to examples. Drop it, or choose a batch size whose product with the "
             "number of ranks divides the dataset's length.",
         )
+
+    def _doubtful(self, keys: Keys) -> None:
+        if not self._generating:  # There, more rows than examples are beams.
+            self._options.warn(
+                keys,
+                f"The last rows of {place(keys)} were cut as examples that were repeated to fill the last "
+                "batch, but its dimension 1 has the size of a batch. If its examples lie along that one, "
+                "drop it, or transpose it in preprocess_logits_for_metrics.",
+            )

@@ -5,15 +5,22 @@ Stock joins every sequence position by position, which is right for layers, and 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from outsan.paths import Keys, place
+from outsan.paths import Keys, dotted, place
 from outsan.plain.tree import CONTAINERS, Plain, entries, leaves
 from outsan.training import collator
 from outsan.training.options import Options
+
+# In 5.27 a vision tower splits these by image: its features, those of Qwen3-VL's inner layers, and each
+# layer's attentions where the images are packed in one row. Its own field has a name only under `keep`.
+_BY_IMAGE = re.compile(
+    r"(.*\.)?(pooler_output|deepstack_features\.-?\d+)|(image_outputs|\d+)\.attentions\.-?\d+"
+)
 
 
 class ExampleLists:
@@ -29,6 +36,9 @@ class ExampleLists:
         # What `generate` returns has an entry a token, and their number varies too.
         self._generating = getattr(trainer.args, "predict_with_generate", False)
         self._dataloader, self._options = dataloader, options
+        # A single kept value stands at the top, where it has lost its path.
+        kept = options.keep if trainer.preprocess_logits_for_metrics is None else None
+        self._top = (kept,) if isinstance(kept, str) else ()
         self._first: dict[Keys, tuple[int, int]] = {}  # Each sequence's length when first seen, and the rows.
 
     def observe(self, values: Plain, rows: int) -> None:
@@ -65,7 +75,7 @@ class ExampleLists:
             return False
         if len(items) != first_length:
             return not (self._generating and keys[0] == "predictions")
-        if keys[-1] == "pooler_output":  # In 5.27, a vision tower's features split by image.
+        if keys[0] == "predictions" and _BY_IMAGE.fullmatch(dotted((*self._top, *keys[1:]))):
             return True
         # Among predictions, a tuple of steady length is one of layers.
         if not len(items) == rows == first_rows or (type(items) is tuple and keys[0] != "label_ids"):

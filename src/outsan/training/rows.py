@@ -32,6 +32,7 @@ def without_repeats(
     real: int,
     blocks: int | None,
     stuck: Callable[[Keys], None],
+    doubtful: Callable[[Keys], None],
 ) -> Plain:
     """A batch of `examples` cut down to its first `real`.
 
@@ -40,6 +41,8 @@ def without_repeats(
         blocks: How many times its rows run through the examples: 1 if an example's rows are adjacent, 2 for
             all chosen answers and then all rejected ones, None if unknown.
         stuck: Told of each value that is left whole, as its rows cannot be matched to examples.
+        doubtful: Told of each tensor that is cut, though its examples may lie along dimension 1, as in
+            Gemma3n's hidden states.
     """
 
     def cut(rows: Tensor, keys: Keys) -> Tensor:
@@ -49,6 +52,8 @@ def without_repeats(
         if passes is None or len(rows) % (passes * examples):
             stuck(keys)
             return rows
+        if rows.ndim > 2 and len(rows) != examples == rows.shape[1]:
+            doubtful(keys)
         return torch.unflatten(rows, 0, (passes, examples, len(rows) // passes // examples))[
             :, :real
         ].flatten(0, 2)
