@@ -113,10 +113,7 @@ class Kind:
 
 @functools.cache
 def _model(kind):
-    overrides = dict(kind.overrides)
-    if kind.model_type == "zamba":  # The name of its plain layers differs between versions.
-        overrides["layers_block_type"] = [transformers.ZambaConfig().layers_block_type[0], "hybrid", "hybrid"]
-    return sensitive_model(kind.model_type, kind.task, **overrides)
+    return sensitive_model(kind.model_type, kind.task, **kind.overrides)
 
 
 SLIDING = {"sliding_window": WINDOW}
@@ -181,7 +178,7 @@ KINDS = [
     Kind("recurrent", "xlstm", overrides={"chunk_size": 64}),
     Kind("mixed", "jamba", overrides=NO_KERNELS),
     Kind("mixed", "zamba", overrides=NO_KERNELS),
-    Kind("mixed", "zamba2", overrides=ONE_CHUNK | {"use_mem_rope": True}),
+    Kind("mixed", "zamba2", overrides=ONE_CHUNK),
     Kind("mixed", "bamba"),
     Kind("mixed", "granitemoehybrid"),
     Kind("mixed", "falcon_h1"),

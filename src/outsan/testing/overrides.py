@@ -22,6 +22,14 @@ _QWEN4_EXP = {
     "indexer_budget": 4,
     "indexer_compress_ratio": 2,
 }
+# On 4.52 and 4.55 the models read these beside `text_config`, where only a checkpoint's config has them.
+_QWEN2_VL = {
+    "vocab_size": 152064,
+    "image_token_id": 151655,
+    "video_token_id": 151656,
+    "vision_start_token_id": 151652,
+}
+_QWEN3_VL = {"text_config": {"rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]}}}
 _COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
 
 # Arguments for the full-size config, where the class's defaults do not run or leave out what is special.
@@ -54,6 +62,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "lfm2": {"full_attn_idxs": [2]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "llama4": {"pad_token_id": 0},
     "lw_detr": {"projector_scale_factors": [1.0]},
     "mega": {"bidirectional": False},
     "ministral": {"head_dim": 128},
@@ -62,8 +71,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "nemotron": {"num_key_value_heads": 8},
     "phi4_multimodal": {"vision_config": {}, "audio_config": {}},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
-    "qwen2_vl": {"image_token_id": 151655, "video_token_id": 151656, "vision_start_token_id": 151652},
+    "qwen2_5_vl": _QWEN2_VL,
+    "qwen2_vl": _QWEN2_VL,
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": _QWEN3_VL,
     "qwen4_exp": {"text_config": _QWEN4_EXP},
     "qwen4_exp_text": _QWEN4_EXP,
     "speech-encoder-decoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": _BERT_DECODER},
@@ -73,6 +85,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "wav2vec2-bert": {"vocab_size": 32},
     "wav2vec2-conformer": {"vocab_size": 32},
     "xmod": {"default_language": "en_XX"},
+    "zamba2": {"use_mem_rope": True},
 }
 
 # Rotary sections for time, height and width, which these models take at full size when the config has none.
@@ -87,6 +100,7 @@ TINY: dict[str, dict[str, Any]] = {
     "canine": {"downsampling_rate": 2},
     "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1, "word_boundary_layer": 1}},
     "cvt": {"depth": [1, 2, 3]},
+    "dbrx": {"ffn_config": {"ffn_hidden_size": WIDTH}},
     "deformable_detr": {"d_model": 2 * WIDTH},
     "donut-swin": {"window_size": 2},
     "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
@@ -95,12 +109,13 @@ TINY: dict[str, dict[str, Any]] = {
     "ernie4_5_vl_moe_text": _MROPE,
     "fsmt": {"decoder": None},
     "fun_asr_nano": {"adaptor_config": {"intermediate_size": WIDTH // 4}},
-    "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1]},
+    "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1], "pad_token_id": None},
     "glm4v_moe_text": {"partial_rotary_factor": 1.0} | _MROPE,
     "glm4v_text": _MROPE,
     "glm_ocr_text": _MROPE,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": WINDOW},
     "hrm_text": {"num_hidden_layers": 1, "num_layers_per_stack": None},
+    "jetmoe": {"num_key_value_heads": HEADS // 2},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "index_layers": None, "kv_source_layers": None},
     "layoutlmv3": {"coordinate_size": 6, "shape_size": 4},
     "lilt": {"hidden_size": 48},
@@ -123,7 +138,7 @@ TINY: dict[str, dict[str, Any]] = {
     "vibevoice_acoustic_tokenizer": {"num_filters": 2},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "chunk_size": 64},
-    "zamba": {"layers_block_type": ["mamba", "hybrid", "hybrid"], "attention_hidden_size": None},
+    "zamba": {"num_hidden_layers": 4, "attention_hidden_size": None},
 }
 
 # The tokens that stand for an image of so many patches, where no field of the config tells.
