@@ -50,7 +50,8 @@ def releases(session):
         numpy = "numpy<2" if RELEASES[release] < "0.34" else "numpy>=2"
         try:
             # One environment serves them all, so that what they share is installed and compiled once.
-            install(session, CELLS["newest"].torch, *pins, numpy)
+            # Exactly: an old release imports optional packages that a newer one left behind, and fails.
+            install(session, CELLS["newest"].torch, "--exact", *pins, numpy)
             session.run("python", "-m", "matrix.sweep", f"release-{release}", "smoke", "--expect", *pins)
         except nox.command.CommandFailed:
             failed.append(release)

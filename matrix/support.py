@@ -21,6 +21,10 @@ and then with attentions and hidden states, and those on which outsan is right i
 that the model fails by itself is left out of these counts, and listed under
 [Known exceptions](#known-exceptions)."""
 
+RESUME = """\
+Each entry that generates with a cache does so again, with `from_legacy(to_legacy(cache))` put in after every
+step. The right result is the same scores, or for Dory the refusal that [caches.md](caches.md) documents."""
+
 CHECK = """\
 Each built causal or seq2seq entry gives two trials, without and with attentions and hidden states.
 `check` runs on the unpatched trainer, and should report an error exactly when stock `predict` or a
@@ -42,6 +46,9 @@ def page(cells, releases):
         releases_summary(smoked),
         "## Red entries",
         table("entry|where|fault", grouped(everything, red)) or "None.",
+        "## Does generation go on from a converted cache?",
+        RESUME,
+        table("cell|entries|right", [resume_counts(*item) for item in done.items()]),
         "## Does `check` foretell failures?",
         CHECK,
         table("cell|trials|failing|missed|false errors", [check_counts(*item) for item in done.items()]),
@@ -95,7 +102,11 @@ def summary(name, run):
 
 def releases_summary(smoked):
     missing = [release for release, run in smoked.items() if not run]
-    failed = [release for release, run in smoked.items() if run and red(run)]
+    failed = [
+        release
+        for release, run in smoked.items()
+        if run and (red(run) or verdicts.never_built(run["entries"]))
+    ]
     first, *_, last = smoked
     text = (
         f"The same trials on a few model types pass on {len(smoked) - len(missing + failed)} of "
@@ -116,6 +127,12 @@ def grouped(runs, faults_of):
 def code(message):
     text = message.replace("`", "")
     return f"`{text if len(text) <= 110 else text[:109] + '…'}`"
+
+
+def resume_counts(name, run):
+    trials = (entry["trials"].get("resume", {}) for entry in run["entries"].values())
+    outcomes = [steps["outsan"] for steps in trials if "outsan" in steps]
+    return [name, len(outcomes), outcomes.count(None)]
 
 
 def check_counts(name, run):

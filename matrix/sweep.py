@@ -91,7 +91,11 @@ def main():
             results.save(options.name, run)
         problems = [f"{key}: {fault}" for key in keys.values() for fault in faults(key)]
         # Among hundreds of types some cannot be built, but one that was asked for by name has to be.
-        if options.types and not problems and all(entries[key]["build"] for key in keys.values()):
+        if (
+            options.types
+            and not problems
+            and verdicts.never_built({key: entries[key] for key in keys.values()})
+        ):
             problems = [f"{key}: not built: {entries[key]['build']}" for key in keys.values()]
         for problem in problems:
             print(problem, flush=True)

@@ -81,6 +81,12 @@ def is_built(entry):
     return "lost" not in entry and not entry["build"] and entry.get("media", True)
 
 
+def never_built(entries):
+    """The model types of which no entry could be built, so that no trial was run."""
+    built = {name.partition("/")[0] for name, entry in entries.items() if not entry.get("build")}
+    return sorted({name.partition("/")[0] for name in entries} - built)
+
+
 def caches_outside(entries, model_types):
     """The classes of cache or cache layer that none of `model_types` returned, each with a type that did."""
     seen = [

@@ -18,7 +18,11 @@ def entry(stock=None, outsan=None, errors=()):
     }
     return {
         "build": None,
-        "trials": {"predict": steps | {"stock": None, "errors": []}, "predict-all": steps},
+        "trials": {
+            "predict": steps | {"stock": None, "errors": []},
+            "predict-all": steps,
+            "resume": {"alone": None, "outsan": outsan},
+        },
     }
 
 
@@ -38,12 +42,14 @@ def _own_folder(tmp_path, monkeypatch):
 def test_the_page_counts_what_was_run_and_admits_the_rest():
     results.save("newest", {"versions": VERSIONS, "entries": ENTRIES, "available": 9})
     results.save("release-1.0", {"versions": VERSIONS, "entries": {"good/causal": entry()}})
-    page = support.page(["newest", "other"], ["1.0", "2.0"])
+    results.save("release-1.5", {"versions": VERSIONS, "entries": {"huge/masked": ENTRIES["huge/masked"]}})
+    page = support.page(["newest", "other"], ["1.0", "1.5", "2.0"])
     assert "| newest | 3.0.0 | 1.0.0 | 2.2.0 | 3.11.0 | 4 of 9 | 3 | 3 of 3 | 1 of 3 | **1 of 3** |" in page
     assert "| other | not run |" in page
-    assert "pass on 1 of the 2 minor releases" in page
-    assert "It was not run on 2.0." in page
+    assert "pass on 1 of the 3 minor releases" in page
+    assert "It fails on 1.5. It was not run on 2.0." in page
     assert r"| bad/causal | newest | `predict, outsan: Wrong: a \| b` |" in page
+    assert "| newest | 3 | 2 |\n" in page
     assert "| newest | 6 | 2 | 1 | 0 |" in page
     assert "| huge/masked | `ImportError: timm` |" in page
 
