@@ -101,11 +101,13 @@ def test_a_cache_that_does_not_fit_the_config_raises(spoil, message):
         from_legacy(spoil(legacy), run.model.config)
 
 
-@pytest.mark.parametrize(("model_type", "task"), [("dbrx", "causal"), ("mllama", "image-text")])
-def test_heads_fit_where_the_config_does_not_state_them_plainly(model_type, task):
+@pytest.mark.parametrize("model_type", ["dbrx", "mllama", "cohere_asr_v2"])
+def test_heads_fit_where_the_config_does_not_state_them_plainly(model_type):
     require(model_type in transformers.CONFIG_MAPPING)
-    model = tiny_model(model_type, task)
-    inputs = example_batch(model) | {keyword(model): transformers.DynamicCache()}
+    model = tiny_model(model_type)
+    inputs = example_batch(model)
+    if not model.config.is_encoder_decoder:
+        inputs[keyword(model)] = transformers.DynamicCache()
     legacy = to_legacy(cache_of(model(**inputs, use_cache=True)))
     assert_close(to_legacy(from_legacy(legacy, model.config)), legacy, rtol=0, atol=0)
     with pytest.raises(OutsanValueError, match=r"the config gives .* heads"):

@@ -134,16 +134,14 @@ def _check_attention(index: int, parts: Parts, config: Any, of_image: bool) -> N
         found = f"has a {names[0]} of shape {tuple(key.shape)}"
         if key.shape[2] != value.shape[2]:
             raise misfit(index, found, f"its {names[1]} has {value.shape[2]} tokens")
-        heads, dims = _head_sizes(config)
-        if of_image:  # Mllama's eager attention repeats these for every query head before caching, on 4.47.
-            heads = heads | {config.num_attention_heads}
+        heads, dims = _head_sizes(config, crosses=of_image or names is CROSS_ATTENTION)
         if heads and key.shape[1] not in heads:
             raise misfit(index, found, f"the config gives {' or '.join(map(str, sorted(heads)))} heads")
         if dims and key.shape[3] not in dims:
             raise misfit(index, found, f"the config's heads are {' or '.join(map(str, sorted(dims)))} wide")
 
 
-def _head_sizes(config: Any) -> tuple[set[int], set[int]]:
+def _head_sizes(config: Any, crosses: bool) -> tuple[set[int], set[int]]:
     """The numbers of key heads, and their widths, that the config allows. Empty where it does not say.
 
     Families name these as they please, and some have one size for each kind of layer.
@@ -160,6 +158,9 @@ def _head_sizes(config: Any) -> tuple[set[int], set[int]]:
     heads = sizes(r"(key_value|kv)_(n_)?heads$|query_group|head_kv$") or query_heads
     if nested := _setting(_setting(config, "attn_config"), "kv_n_heads"):  # DBRX says so only here on 4.40.
         heads = {nested}
+    # Cross-attention need not group its keys. Cohere's ASR does not, nor Mllama's eager attention on 4.47.
+    if crosses:
+        heads = heads | query_heads
     if _setting(config, "multi_query"):
         heads = heads | {1}
     if config.model_type == "mimo_v2_flash":  # Its code, not its config, doubles them in sliding layers.
