@@ -7,7 +7,7 @@ import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
 LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "testing", "checks"]
-LAYERS += ["__init__", "cli", "pytest_plugin", "__main__"]
+LAYERS += ["versions", "__init__", "cli", "pytest_plugin", "__main__"]
 
 
 def imports(nodes):
@@ -27,7 +27,7 @@ def test_imports(file):
         if package == "outsan":
             reached = inside[0] if inside and inside[0] in LAYERS else "__init__"
             assert LAYERS.index(reached) <= LAYERS.index(layer), f"{layer} imports {reached}"
-        assert package != "packaging" or layer == "testing", "only outsan.testing may compare versions"
+        assert package != "packaging" or layer in ("testing", "versions"), f"{layer} compares versions"
     if file.name != "strategies.py":
         assert not {name[0] for name in imports(module.body)} & {
             "transformers",

@@ -26,9 +26,11 @@ else:
     # wait for torch.
     _HOMES = {
         "Collector": "collect.collector",
+        "Comparison": "plain.compare",
         "Finding": "checks",
         "Report": "checks",
         "check": "checks",
+        "compare": "plain.compare",
         "ddp_safe": "training.ddp",
         "describe": "plain.describe",
         "from_legacy": "caches",
@@ -36,6 +38,7 @@ else:
         "indices": "training.indices",
         "patch": "training.patch",
         "register": "registry",
+        "rehearse": "checks",
         "sanitize": "plain.sanitize",
         "to_legacy": "caches",
         "unpatch": "training.patch",

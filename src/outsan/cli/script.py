@@ -1,4 +1,4 @@
-"""Running a user's unchanged script: to its end with every trainer patched, or up to its first real work."""
+"""Running a user's unchanged script: as Python would, or up to its first real work."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import outsan
 from outsan.checks.report import Report
 from outsan.cli.trainers import on_each_trainer
 from outsan.errors import OutsanValueError
@@ -22,13 +21,6 @@ from outsan.errors import OutsanValueError
 
 class _Stop(BaseException):
     """Ends the script. It is no `Exception`, so that the script's own handlers let it through."""
-
-
-def run(script: Path, arguments: list[str]) -> None:
-    """Run the script. Its own calls of `patch` come later than ours, so their options win."""
-    # The lambda puts off importing torch until the script has set up its environment.
-    with on_each_trainer(lambda trainer: outsan.patch(trainer)):
-        _execute(script, arguments)
 
 
 def check(script: Path, arguments: list[str]) -> Report:
@@ -57,7 +49,7 @@ def check(script: Path, arguments: list[str]) -> Report:
     with on_each_trainer(prepare), contextlib.ExitStack() as undo:
         undo.callback(os.chdir, Path.cwd())
         try:
-            _execute(script, arguments)
+            execute(script, arguments)
         except _Stop:
             pass
         except SystemExit as exit:
@@ -101,7 +93,7 @@ def _request(trainer: Any, name: str, args: Any, kwargs: dict[str, Any]) -> dict
     }
 
 
-def _execute(script: Path, arguments: list[str]) -> None:
+def execute(script: Path, arguments: list[str]) -> None:
     """Run the script as `python script arguments` would."""
     argv, path = sys.argv, sys.path[:]
     sys.argv = [str(script), *arguments]
