@@ -45,14 +45,14 @@ def integrations(session, name):
     """Test inside TRL, sentence-transformers, PEFT, Lightning, accelerate and torch's own tools."""
     cell = CELLS[name]
     install(session, cell.torch, *cell.pins, *cell.also, *DOWNSTREAM[name], "optuna")
-    session.run("pytest", "integrations", *session.posargs)
+    session.run("pytest", "tests/integrations", *session.posargs)
 
 
 @nox.session
 def package(session):
     """Install from a wheel and from git, outside the checkout, and run each example."""
     install(session, NEWEST.torch, "uv")
-    session.run("pytest", "release", *session.posargs)
+    session.run("pytest", "tests/package", *session.posargs)
 
 
 @nox.session

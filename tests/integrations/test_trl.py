@@ -7,7 +7,7 @@ import trl
 from packaging.version import Version
 
 import outsan
-from integrations.words import sentences, tokenizer
+from tests.integrations.words import sentences, tokenizer
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
 from tests.trainers import Seen, arguments, llama

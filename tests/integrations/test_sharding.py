@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import outsan
-from integrations.test_loops import LOGITS
+from tests.integrations.test_loops import LOGITS
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
 from tests.trainers import batches, llama, texts

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import outsan
-from integrations.words import sentences, tokenizer
+from tests.integrations.words import sentences, tokenizer
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
 from tests.trainers import arguments, untimed
