@@ -1,3 +1,4 @@
+import os
 import textwrap
 
 import pytest
@@ -13,7 +14,7 @@ from tests.checks.toys import Tagger, examples, similarities, trainer_for
 def script(tmp_path, monkeypatch, request):
     """Writes train.py into the working directory. The body starts at line 4."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
 
     def write(body, preamble=PREAMBLE):
         (tmp_path / "train.py").write_text(preamble + textwrap.dedent(body).lstrip("\n"))

@@ -33,11 +33,11 @@ def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]
 def github(report: Report) -> str:
     """Workflow commands, which GitHub shows as annotations on the user's lines."""
     commands = [
-        _command(f.severity, _details(f), title=f"outsan {f.code}", file=printable(f.file or ""), line=f.line)
+        command(f.severity, _details(f), title=f"outsan {f.code}", file=printable(f.file or ""), line=f.line)
         for f in report.findings
     ]
     commands += [
-        _command("notice", printable(reason), title=f"outsan skipped {code}")
+        command("notice", printable(reason), title=f"outsan skipped {code}")
         for code, reason in report.skipped.items()
     ]
     return "\n".join(commands)
@@ -48,7 +48,7 @@ def _details(finding: Finding) -> str:
     return "\n".join(map(printable, [place + finding.message, "Fix:", *finding.fix.split("\n")]))
 
 
-def _command(kind: str, text: str, **properties: object) -> str:
+def command(kind: str, text: str, **properties: object) -> str:
     def escape(value: object, special: str) -> str:
         return str(value).translate({ord(char): f"%{ord(char):02X}" for char in special})
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from outsan.errors import OutsanValueError
@@ -22,6 +22,13 @@ _TOKEN_ID = re.compile(r".*(token_ids?|token_index|(pad|bos|eos|unk|mask)_index)
 # Settings of generation that name many tokens of the full vocabulary.
 _TOKEN_LISTS = {"suppress_tokens", "begin_suppress_tokens", "forced_decoder_ids", "bad_words_ids"}
 _KEY_HEADS = re.compile(r".*(key_value_heads|kv_heads|head_kv|query_groups)")
+# The fields that real data, from the real tokenizer or processor, has to agree with.
+_OF_THE_DATA = re.compile(
+    r".*vocab(_size.*)?|codebook_size|max_\w+_positions|max_position_embeddings|n_positions|n_ctx|max_seq_len"
+    r"|seq_length|context_length|image_size|image_grid_pinpoints|image_seq_length|num_image_tokens"
+    r"|num_query_tokens|resampler_n_latents|latent_query_num|mm_tokens_per_image|num_queries"
+    rf"|pad_token_id|decoder_start_token_id|{'|'.join(_TOKEN_LISTS)}"
+)
 
 
 def default_config(model_type: str) -> Any:
@@ -68,8 +75,20 @@ def shrink(config: Any, overrides: dict[str, Any]) -> Any:
     return _shrink(config, overrides, moved)
 
 
-def _shrink(config: Any, overrides: dict[str, Any], moved: dict[int, int]) -> Any:
+def shrink_layers(config: Any, overrides: dict[str, Any]) -> Any:
+    """A config with few, narrow layers that accepts and refuses the same data as `config`."""
+    return _shrink(config, overrides, {}, _OF_THE_DATA.fullmatch)
+
+
+def _shrink(
+    config: Any,
+    overrides: dict[str, Any],
+    moved: dict[int, int],
+    stays: Callable[[str], object] = lambda key: False,
+) -> Any:
     def tiny(key: str, value: Any) -> Any:
+        if stays(key):
+            return value
         if not _TOKEN_ID.fullmatch(key):
             return sizes.tiny(key, value)
         if isinstance(value, (list, tuple)):
@@ -87,9 +106,10 @@ def _shrink(config: Any, overrides: dict[str, Any], moved: dict[int, int]) -> An
     for key, value in fields.items():
         if _is_config(value) and isinstance(chosen.get(key, {}), dict):
             # As a dict, which is the one form that every class takes, since config.json holds it.
-            arguments[key] = _shrink(value, chosen.pop(key, {}), moved).to_diff_dict()
+            arguments[key] = _shrink(value, chosen.pop(key, {}), moved, stays).to_diff_dict()
             arguments[key].pop("transformers_version", None)  # DBRX refuses it in 4.40.
-    arguments |= cut_layers(config, fields, chosen) | _related(config, fields, arguments | chosen) | chosen
+    related = {k: v for k, v in _related(config, fields, arguments | chosen).items() if not stays(k)}
+    arguments |= cut_layers(config, fields, chosen) | related | chosen
     result = cls(**copy.deepcopy(arguments))
 
     # A field left to the constructor mostly follows others. One that has not moved is a constant.

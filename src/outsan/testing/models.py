@@ -10,7 +10,7 @@ import torch
 
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.testing import tasks
-from outsan.testing.configs import default_config, shrink
+from outsan.testing.configs import default_config, shrink, shrink_layers
 
 MAX_PARAMETERS = 200_000_000
 
@@ -62,6 +62,28 @@ def tiny_model(model_type_or_config: Any, task: str | None = None, **overrides: 
     with torch.random.fork_rng(devices=[]), _parameter_limit(tiny):
         torch.default_generator.manual_seed(0)  # torch.manual_seed would reseed the GPUs too.
         model = auto.from_config(tiny, attn_implementation=attention, trust_remote_code=tasks.is_remote(tiny))
+    return model.eval()
+
+
+def twin(
+    cls: Any, config: Any, dtype: torch.dtype, attention: str | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A random model of class `cls`, with few, narrow layers, that takes the same data as one of `config`."""
+    import transformers
+
+    # What reads a model without a head is the script's own layers, whose width is often written out.
+    headless = cls.__name__ in transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.values()
+    width = vars(config).get(config.attribute_map.get("hidden_size", "hidden_size")) if headless else None
+    tiny = shrink_layers(config, {"hidden_size": width} if width else {})
+    with torch.random.fork_rng(devices=[]), contextlib.nullcontext() if width else _parameter_limit(tiny):
+        torch.default_generator.manual_seed(0)
+        if args:  # `_from_config` passes on keyword arguments only.
+            model = cls(tiny, *args, **kwargs)
+        else:
+            model = cls._from_config(tiny, attn_implementation=attention, **kwargs)
+    # Not `model.to`, which would also round the buffers that loading leaves in float32.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
     return model.eval()
 
 

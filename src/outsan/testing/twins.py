@@ -1,0 +1,167 @@
+"""`--tiny`: running an unchanged script on a CPU, with tiny random twins of its pretrained models."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from outsan.testing.hooks import wrapping
+
+Note = Callable[[str], None]
+
+# A twin's config has this field, so that a checkpoint saved from it is recognised and really loaded.
+_MARK = "outsan_twin"
+_HUB_ARGUMENTS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
+_GPU_LOADING = (
+    *("quantization_config", "load_in_4bit", "load_in_8bit"),
+    *("device_map", "tp_plan", "use_flash_attention_2", "use_kernels"),
+)
+_GPU_TRAINING: dict[str, Any] = {
+    "tf32": None,
+    "deepspeed": None,
+    "fsdp": "",
+    "use_liger_kernel": False,
+    "torch_compile": False,
+    "torch_compile_backend": None,
+    "torch_compile_mode": None,
+}
+_GPU_OPTIMIZERS = re.compile(r"paged_|_bnb|[48]bit|32bit|apex|npu|xla")
+
+
+@contextmanager
+def tiny_twins() -> Iterator[list[str]]:
+    """Within this context, `from_pretrained` reads no weights, and nothing asks for a GPU.
+
+    It yields a list, which gains a sentence for each thing that is replaced.
+    """
+    replaced: list[str] = []
+
+    def note(text: str) -> None:
+        if text not in replaced:
+            replaced.append(text)
+
+    wrappers: list[tuple[str, str, Callable[..., Any]]] = [
+        ("transformers.modeling_utils", "PreTrainedModel.from_pretrained", _load_model),
+        ("transformers.training_args", "TrainingArguments.__post_init__", _train_on_cpu),
+        ("transformers.utils.quantization_config", "BitsAndBytesConfig.post_init", _need_no_bitsandbytes),
+        ("peft.peft_model", "PeftModel.from_pretrained", _load_adapter),
+        ("torch.nn.modules.module", "Module.to", _move_to_cpu),
+        ("torch.nn.modules.module", "Module.cuda", _stay_on_cpu),
+    ]
+    with ExitStack() as stack:
+        for module, name, wrapper in wrappers:
+            stack.enter_context(wrapping(module, name, partial(wrapper, note)))
+        yield replaced
+
+
+def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+    import transformers
+
+    from outsan.testing.models import twin
+
+    name, *model_args = args or [kwargs.pop("pretrained_model_name_or_path")]
+    removed = [key for key in _GPU_LOADING if kwargs.pop(key, None) not in (None, False)]
+    hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if kwargs.get(key)}
+    config = kwargs.get("config")
+    attention = kwargs.get("attn_implementation") or getattr(config, "_attn_implementation_internal", None)
+    if attention not in (None, "eager", "sdpa"):
+        note(f"attn_implementation={attention!r} became 'eager'.")
+        attention = kwargs["attn_implementation"] = "eager"
+    if _saved_from_twin(Path(str(name), hub.get("subfolder", ""), "config.json")):
+        return original(cls, name, *model_args, **kwargs)
+
+    dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
+    if not isinstance(config, transformers.PretrainedConfig):
+        kwargs.pop("config", None)
+        config, kwargs = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **kwargs)
+    if getattr(config, "quantization_config", None):
+        removed.append("quantization_config")
+    if dtype == "auto" or (dtype is None and not transformers.__version__.startswith("4.")):
+        dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
+    if dtype == torch.float16:
+        note("Weights in float16 became bfloat16.")
+        dtype = torch.bfloat16
+
+    own = {key: value for key, value in kwargs.items() if key in inspect.signature(cls.__init__).parameters}
+    own.pop("config", None)
+    model = twin(cls, config, dtype, attention, *model_args, **own)
+    setattr(model.config, _MARK, True)
+    model.name_or_path = model.config.name_or_path = str(name)
+    if model.can_generate():
+        with suppress(OSError):  # Many models have no such file.
+            generation = kwargs.get("generation_config")
+            model.generation_config = generation or transformers.GenerationConfig.from_pretrained(name, **hub)
+    if {"quantization_config", "load_in_4bit", "load_in_8bit"}.intersection(removed):
+        # `prepare_model_for_kbit_training` does this for quantised models only, and checkpointing needs it.
+        with suppress(NotImplementedError):
+            model.enable_input_require_grads()
+    note(f"{name} became a random {cls.__name__} of {model.num_parameters():,} parameters.")
+    for key in removed:
+        note(f"{key} was left out when loading {name}.")
+    loading_info: dict[str, list[str]] = {
+        f"{kind}_keys": [] for kind in ("missing", "unexpected", "mismatched")
+    }
+    return (model, loading_info) if kwargs.get("output_loading_info") else model
+
+
+def _saved_from_twin(config: Path) -> bool:
+    return config.is_file() and f'"{_MARK}"'.encode() in config.read_bytes()
+
+
+def _load_adapter(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A saved adapter has the shapes of the full model."""
+    import peft
+
+    given = inspect.signature(original).bind(cls, *args, **kwargs).arguments
+    model, name = given["model"], given["model_id"]
+    if not getattr(getattr(model, "config", None), _MARK, False):
+        return original(cls, *args, **kwargs)
+    hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if kwargs.get(key)}
+    config = given.get("config") or peft.PeftConfig.from_pretrained(name, **hub)
+    config.inference_mode = not given.get("is_trainable")
+    note(f"The adapter {name} became a new one with the same config.")
+    return peft.get_peft_model(model, config, given.get("adapter_name", "default"))
+
+
+def _train_on_cpu(note: Note, original: Any, args: Any) -> None:
+    changes = {key: off for key, off in _GPU_TRAINING.items() if getattr(args, key, None)}
+    for half, brain in (("fp16", "bf16"), ("fp16_full_eval", "bf16_full_eval")):
+        if getattr(args, half) and not getattr(args, brain):
+            changes |= {half: False, brain: True}
+    if _GPU_OPTIMIZERS.search(getattr(args.optim, "value", args.optim)):
+        changes |= {"optim": "adamw_torch"} | ({"optim_args": None} if args.optim_args else {})
+    if not args.use_cpu:
+        changes["use_cpu"] = True
+    for key, value in changes.items():
+        before = getattr(args, key)
+        note(f"{key}={getattr(before, 'value', before)!r} became {value!r}.")
+        setattr(args, key, value)
+    original(args)
+
+
+def _need_no_bitsandbytes(note: Note, original: Any, config: Any) -> None:
+    with suppress(
+        ImportError
+    ):  # In transformers 4.x, the last thing that it checks is the package's version.
+        original(config)
+
+
+def _move_to_cpu(note: Note, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def on_cpu(value: object) -> object:
+        if type(value) is not int and not str(value).startswith("cuda"):
+            return value
+        note("A module that was sent to a GPU stayed on the CPU.")
+        return "cpu"
+
+    return original(module, *map(on_cpu, args), **{key: on_cpu(value) for key, value in kwargs.items()})
+
+
+def _stay_on_cpu(note: Note, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module.to("cuda")
