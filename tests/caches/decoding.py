@@ -44,7 +44,7 @@ class Run:
         self.mask = torch.ones_like(self.ids)
         self.ids[0, :padding] = self.mask[0, :padding] = 0
 
-    def forward(self, start, stop, cache=None, use_cache=True):
+    def forward(self, start, stop, cache=None, use_cache=True, grad=False):
         accepted = inspect.signature(self.model.forward).parameters
         ids, mask = self.ids[:, start:stop], self.mask[:, :stop]
         if self.model.config.is_encoder_decoder:
@@ -63,7 +63,7 @@ class Run:
                 inputs["cache_position"] = torch.arange(start, stop, device=ids.device)
                 # Mamba reads it as a slot of its convolution, and `generate` counts from beyond the last.
                 inputs["cache_position"] += getattr(self.model.config, "conv_kernel", 0) if start else 0
-        with torch.no_grad():
+        with torch.set_grad_enabled(grad):
             return self.model(**inputs, use_cache=use_cache, return_dict=True)
 
     def prefill(self, length, cache=None):

@@ -13,6 +13,7 @@ from outsan.errors import UnsupportedCacheError
 from outsan.registry import register
 from tests.caches.decoding import Run, sensitive_model
 from tests.caches.kinds import named, preallocated, require
+from tests.same import flatten
 
 
 def leaves(legacy):
@@ -216,6 +217,30 @@ def test_beams_that_an_offloaded_cache_has_yet_to_reorder_are_reordered():
     cache.key_cache, cache.value_cache = [key], [-key]
     cache.original_device, cache.beam_idx = [torch.device("cpu")], torch.tensor([1, 0])
     assert_close(to_legacy(cache), ((key.flip(0), -key.flip(0)),))
+
+
+@pytest.mark.parametrize("name", ["dynamic", "static", "qwen3_next", "spare layers"])
+def test_an_offloaded_cache_is_read_only_after_its_copies_finish(name, monkeypatch):
+    kind = named("static" if name == "spare layers" else name)
+    cache = kind.cache(kind.run(), 5)
+    require(is_cache(cache))
+    expected = to_legacy(cache)
+    if name == "spare layers":  # OffloadedStaticCache, up to 4.53.
+        require("key_cache" in vars(cache))
+        cache._device_key_cache = cache._device_value_cache = [torch.zeros(1)] * 2
+    elif "offloading" in vars(cache):
+        cache.offloading = True
+    else:
+        require("key_cache" in vars(cache))
+        cache.original_device = [torch.device("cpu")] * len(cache.key_cache)
+
+    # Without a GPU, copies in flight are imitated: their targets hold zeros until the device is synchronized.
+    holders = [vars(holder) for holder in (cache, *vars(cache).get("layers", ()))]
+    targets = [t for t in flatten(holders) if isinstance(t, torch.Tensor) and t.is_floating_point()]
+    sources = [target.clone() for target in targets]
+    torch._foreach_zero_(targets)
+    monkeypatch.setattr(torch.cpu, "synchronize", lambda device: torch._foreach_copy_(targets, sources))
+    assert_close(to_legacy(cache), expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

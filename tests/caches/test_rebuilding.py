@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from outsan.caches import from_legacy, to_legacy
 from outsan.errors import OutsanTypeError, OutsanValueError, UnsupportedCacheError
 from outsan.testing import example_batch, tiny_model
-from tests.caches.decoding import cache_of, keyword
-from tests.caches.kinds import WINDOW, named, require
+from tests.caches.decoding import Run, cache_of, keyword, sensitive_model
+from tests.caches.kinds import KINDS, WINDOW, label, named, require
+from tests.same import flatten
 
 
 def converted(name, length):
@@ -85,8 +86,6 @@ def each(change):
     [
         (lambda legacy: legacy[:1], "Layer 1 .* holds nothing"),
         (lambda legacy: legacy * 2, "the config has 2 layers"),
-        (each(lambda t: t.repeat(1, 2, 1, 1)), "the config gives . heads"),
-        (each(lambda t: t[..., :4]), "heads are 8 wide"),
         (each(lambda t: t[:, 0]), "holds conv, state"),
         (lambda legacy: (legacy[0], legacy[1][0]), "is a Tensor"),
         (lambda legacy: (legacy[0], tuple(t[:1] for t in legacy[1])), "1 rows"),
@@ -110,8 +109,48 @@ def test_heads_fit_where_the_config_does_not_state_them_plainly(model_type):
         inputs[keyword(model)] = transformers.DynamicCache()
     legacy = to_legacy(cache_of(model(**inputs, use_cache=True)))
     assert_close(to_legacy(from_legacy(legacy, model.config)), legacy, rtol=0, atol=0)
-    with pytest.raises(OutsanValueError, match=r"the config gives .* heads"):
-        from_legacy(each(lambda tensor: tensor.repeat(1, 3, 1, 1))(legacy), model.config)
+
+
+def test_heads_fit_whatever_the_config_calls_them():
+    run = Run(sensitive_model("llama"))
+    legacy = to_legacy(run.prefill(5))
+    # As in remote code that derives its heads from settings of its own.
+    config = copy.deepcopy(run.model.config)
+    config.num_key_value_heads, config.head_dim = 1, 3
+    assert_close(run.decode(from_legacy(legacy, config), 5), run.cacheless(5), rtol=0, atol=1e-4)
+
+
+def with_attention_changed(legacy, change):
+    def changed(entry):
+        if isinstance(entry, dict):
+            return entry | {name: change(entry[name]) for name in ("key", "value") if name in entry}
+        return tuple(map(change, entry)) if entry and entry[0].ndim == 4 else entry
+
+    return tuple(map(changed, legacy))
+
+
+# One kind per model. Those with their own layout have no dimension for the heads.
+@pytest.mark.parametrize(
+    "kind", {kind.model_type: kind for kind in KINDS[::-1] if kind.name != "own layout"}.values(), ids=label
+)
+def test_wrong_heads_raise_by_the_models_first_step(kind):
+    run = kind.run()
+    legacy = to_legacy(kind.cache(run, 5))
+    changes = [lambda t: t[:, :1], lambda t: t.repeat(1, 2, 1, 1), lambda t: t[..., :1]]
+    wrong = [with_attention_changed(legacy, change) for change in changes]
+    wrong = [one for one in wrong if [t.shape for t in flatten(one)] != [t.shape for t in flatten(legacy)]]
+    if not wrong:
+        pytest.skip("this model has no attention")
+    for one in wrong:
+        with pytest.raises((OutsanValueError, RuntimeError), match=r"heads|[Ss]ize|shape"):
+            run.step(from_legacy(one, run.model.config, length=5, max_length=12), 5)
+
+
+def test_a_single_cross_attention_head_is_not_broadcast():
+    run, legacy = converted("t5", 5)
+    legacy = [(key, value, *(tensor[:, :1] for tensor in cross)) for key, value, *cross in legacy]
+    with pytest.raises(OutsanValueError, match="Layer 0 of the cache has a cross_key with 1 head"):
+        from_legacy(legacy, run.model.config)
 
 
 @pytest.mark.parametrize("name", ["mamba", "jamba", "qwen3_next"])

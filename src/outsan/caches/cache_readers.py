@@ -38,6 +38,18 @@ def _by_layer(column: Any) -> list[Any]:
     return [] if column is None else list(column)
 
 
+def offload_targets(cache: Inventory) -> list[storage.Device]:
+    """The devices to which an offloaded cache prefetches its layers. Empty for any other cache."""
+    devices: list[Any] = []
+    if cache.peek("offloading"):
+        devices += [getattr(layer, "device", None) for layer in cache.peek("layers") or ()]
+    for holder in (cache, Inventory(cache.peek("cache_processor"), cache.place)):
+        devices += holder.peek("original_device") or ()
+        for spare in ("_device_key_cache", "device_key_cache"):
+            devices += [tensor.device for tensor in holder.peek(spare) or ()]
+    return [device for device in devices if device is not None]
+
+
 def _layer_objects(cache: Inventory) -> list[Parts]:
     held = cache.claim("layers")
     # Streaming audio models keep theirs by name, in the order in which they run.

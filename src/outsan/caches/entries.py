@@ -5,6 +5,8 @@ Users store this format, so nothing here may change. docs/caches.md describes it
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,19 +61,28 @@ def tensors_in(part: Any) -> list[torch.Tensor]:
     return [part] if isinstance(part, torch.Tensor) else []
 
 
-def copied(legacy: tuple[Any, ...] | list[Any]) -> tuple[Any, ...]:
-    """`legacy` with tensors that are detached, contiguous, no larger than they look, and writable."""
-    with torch.inference_mode(False):
-        return tuple(_copied(entry, str(index)) for index, entry in enumerate(legacy))
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Create tensors that can be written in place later, which inference tensors cannot."""
+    grad_enabled = torch.is_grad_enabled()
+    # Leaving inference mode also turns gradients on, even under `no_grad`.
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        yield
 
 
-def _copied(value: Any, path: str) -> Any:
+def copied(legacy: tuple[Any, ...] | list[Any], *, detach: bool) -> tuple[Any, ...]:
+    """`legacy` with every tensor copied into its own contiguous, writable storage."""
+    with outside_inference_mode():
+        return tuple(_copied(entry, str(index), detach) for index, entry in enumerate(legacy))
+
+
+def _copied(value: Any, path: str, detach: bool) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().clone(memory_format=torch.contiguous_format)
+        return (value.detach() if detach else value).clone(memory_format=torch.contiguous_format)
     if isinstance(value, dict):
-        return {name: _copied(child, f"{path}.{name}") for name, child in value.items()}
+        return {name: _copied(child, f"{path}.{name}", detach) for name, child in value.items()}
     if isinstance(value, (tuple, list)):
-        children = [_copied(child, f"{path}.{index}") for index, child in enumerate(value)]
+        children = [_copied(child, f"{path}.{index}", detach) for index, child in enumerate(value)]
         return children if isinstance(value, list) else tuple(children)
     # Reformer's own tuples have None for a layer without buckets.
     if value is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
@@ -73,17 +72,18 @@ def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
     if not any(layers):
         return layers
 
-    rows = len(tensors_in(layers)[0])
+    rows = tensors_in(layers)[0].shape[0]  # Unlike `len`, this leaves a symbolic size symbolic.
     shared = len(kinds) - (_setting(config, "num_kv_shared_layers") or 0)
     sharing = _setting(config, "kv_sharing_modes") or [None] * len(kinds)
     for index, (parts, kind) in enumerate(zip(layers, kinds, strict=True)):
         optional = index >= shared or sharing[index] == "reuse" or index in image_layers(config)
         _check_kind(index, parts, kind, optional or kind in _STATELESS_KINDS)
-        _check_attention(index, parts, _layer_config(config, index), index in image_layers(config))
+        _check_attention(index, parts)
         _check_recurrence(index, parts, kind, config)
         for tensor in tensors_in(parts):
-            if len(tensor) != rows:
+            if tensor.shape[0] != rows:
                 raise misfit(index, f"has a tensor of {len(tensor)} rows", f"the first layer has {rows}")
+    _check_cross_heads(layers, config)
     return layers
 
 
@@ -122,7 +122,11 @@ def _check_recurrence(index: int, parts: Parts, kind: str, config: Any) -> None:
             )
 
 
-def _check_attention(index: int, parts: Parts, config: Any, of_image: bool) -> None:
+def _check_attention(index: int, parts: Parts) -> None:
+    """The number and width of the heads are left to the model, whose first step fails on wrong ones.
+
+    A config does not reliably give them: families name them differently, and some compute them in code.
+    """
     for names in (ATTENTION, CROSS_ATTENTION):
         key, value = (parts.get(name) for name in names)
         if key is None and value is None:
@@ -131,44 +135,19 @@ def _check_attention(index: int, parts: Parts, config: Any, of_image: bool) -> N
             isinstance(key, torch.Tensor) and isinstance(value, torch.Tensor) and key.ndim == value.ndim == 4
         ):
             raise misfit(index, f"lacks a 4-d {' or '.join(names)}", "attention needs both")
-        found = f"has a {names[0]} of shape {tuple(key.shape)}"
         if key.shape[2] != value.shape[2]:
+            found = f"has a {names[0]} of shape {tuple(key.shape)}"
             raise misfit(index, found, f"its {names[1]} has {value.shape[2]} tokens")
-        heads, dims = _head_sizes(config, crosses=of_image or names is CROSS_ATTENTION)
-        if heads and key.shape[1] not in heads:
-            raise misfit(index, found, f"the config gives {' or '.join(map(str, sorted(heads)))} heads")
-        if dims and key.shape[3] not in dims:
-            raise misfit(index, found, f"the config's heads are {' or '.join(map(str, sorted(dims)))} wide")
 
 
-def _head_sizes(config: Any, crosses: bool) -> tuple[set[int], set[int]]:
-    """The numbers of key heads, and their widths, that the config allows. Empty where it does not say.
-
-    Families name these as they please, and some have one size for each kind of layer.
-    """
-
-    def sizes(pattern: str) -> set[int]:
-        names = [name for name in (*vars(config), *config.attribute_map) if re.search(pattern, name)]
-        return {value for name in names if type(value := getattr(config, name, None)) is int and value > 0}
-
-    # Latent attention caches every head on some versions, and a single compressed one on others.
-    if _setting(config, "kv_lora_rank"):
-        return set(), set()
-    query_heads = sizes(r"(^|_)n?heads?$")
-    heads = sizes(r"(key_value|kv)_(n_)?heads$|query_group|head_kv$") or query_heads
-    if nested := _setting(_setting(config, "attn_config"), "kv_n_heads"):  # DBRX says so only here on 4.40.
-        heads = {nested}
-    # Cross-attention need not group its keys. Cohere's ASR does not, nor Mllama's eager attention on 4.47.
-    if crosses:
-        heads = heads | query_heads
-    if _setting(config, "multi_query"):
-        heads = heads | {1}
-    if config.model_type == "mimo_v2_flash":  # Its code, not its config, doubles them in sliding layers.
-        heads = heads | {2 * count for count in heads}
-    dims = sizes(r"head_(dim|size)$|^(d_kv|dim_head|kv_channels)$")
-    if not _setting(config, "head_dim"):
-        dims |= {width // count for width in sizes(r"hidden_size$|^d_model$") for count in query_heads}
-    return heads, dims
+def _check_cross_heads(layers: list[Parts], config: Any) -> None:
+    """The model appends nothing to cross-attention keys, so it would silently broadcast a single head."""
+    images = image_layers(config)
+    own = [parts["key"].shape[1] for at, parts in enumerate(layers) if "key" in parts and at not in images]
+    for index, parts in enumerate(layers):
+        for name in ATTENTION if index in images else CROSS_ATTENTION:
+            if name in parts and parts[name].shape[1] == 1 < min(own, default=1):
+                raise misfit(index, f"has a {name} with 1 head", f"self-attention has {min(own)} heads")
 
 
 def tokens_seen(layers: list[Parts], config: Any, length: int | None) -> int:
@@ -202,4 +181,4 @@ def tokens_seen(layers: list[Parts], config: Any, length: int | None) -> int:
 
 
 def _tokens(parts: Parts, name: str) -> int:
-    return int(parts[name].shape[2]) if name in parts else 0
+    return parts[name].shape[2] if name in parts else 0

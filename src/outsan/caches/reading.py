@@ -6,15 +6,15 @@ from itertools import zip_longest
 from typing import Any
 
 from outsan import registry
-from outsan.caches import entries
-from outsan.caches.cache_readers import CACHE_READERS
+from outsan.caches import entries, storage
+from outsan.caches.cache_readers import CACHE_READERS, offload_targets
 from outsan.caches.detect import is_cache
 from outsan.caches.entries import Parts
 from outsan.caches.inventory import Inventory
-from outsan.errors import UnsupportedCacheError
+from outsan.errors import OutsanValueError, UnsupportedCacheError
 
 
-def to_legacy(cache: Any) -> tuple[Any, ...]:
+def to_legacy(cache: Any, *, detach: bool = True) -> tuple[Any, ...]:
     """Copy what a cache holds into a tuple with one entry a layer.
 
     An entry is `(key, value)`, each `(batch, heads, tokens, dim)`; `(key, value, cross_key, cross_value)`;
@@ -24,14 +24,17 @@ def to_legacy(cache: Any) -> tuple[Any, ...]:
     Args:
         cache: A cache of any supported version of transformers, or of a class registered with `cache=True`.
             A tuple or list is copied in the layout that it has.
+        detach: Detach the copies from the autograd graph. If false, gradients flow back into the cache.
 
     Raises:
         UnsupportedCacheError: `cache` is not a cache, or holds tensors that outsan does not know how to read.
     """
+    if type(detach) is not bool:
+        raise OutsanValueError(f"detach is {detach!r}. Pass True or False.")
     if is_cache(cache):
-        return entries.copied(read(cache))
+        return entries.copied(read(cache), detach=detach)
     if isinstance(cache, (tuple, list)):
-        return entries.copied(cache)
+        return entries.copied(cache, detach=detach)
     if cache is None:
         raise UnsupportedCacheError("The cache is None. Call the model with use_cache=True.")
     raise UnsupportedCacheError(
@@ -56,6 +59,7 @@ def read(cache: Any) -> tuple[Any, ...]:
 
 def _layers(owner: Any) -> list[Parts]:
     cache = Inventory(owner, type(owner).__name__)
+    storage.synchronize(offload_targets(cache))
     found = [reader(cache) for attribute, reader in CACHE_READERS.items() if attribute in cache]
     if "self_attention_cache" in cache:
         cross = _half(cache, "cross_attention_cache")

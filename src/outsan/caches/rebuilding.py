@@ -34,7 +34,8 @@ def from_legacy(
 ) -> Any:
     """Rebuild a cache from which the model goes on decoding, in the form that the installed version takes.
 
-    The result shares no memory with `legacy`, and is on the same devices.
+    The result shares no memory with `legacy`, and is on the same devices. Gradients flow through it to
+    `legacy`, and under `torch.export` the number of tokens stays dynamic.
 
     Args:
         legacy: What `to_legacy` returned, on this version of transformers or another.
@@ -59,7 +60,7 @@ def from_legacy(
     if config.model_type in _CANNOT_REBUILD:
         raise _refusal(config, _CANNOT_REBUILD[config.model_type])
 
-    own = entries.copied(legacy)
+    own = entries.copied(legacy, detach=False)
     if family.takes_tuples and (family.is_remote or family.config.model_type in _OWN_LAYOUT):
         return _in_own_layout(family, own)
     layers = [_parts(family, index, entry) for index, entry in enumerate(own)]
@@ -67,22 +68,22 @@ def from_legacy(
     length = fit.tokens_seen(layers, family.config, length)
     if not any(layers):
         return None
-    # Later steps write into some caches in place, which an inference tensor forbids outside inference mode.
-    with torch.inference_mode(False):
+    with entries.outside_inference_mode():
         cache = _build(family, config, layers, length, max_length)
     if not family.takes_tuples:
         _check_nothing_is_lost(cache, layers)
     return cache
 
 
-def _count(name: str, value: Any) -> int | None:
+def _count(name: str, value: Any) -> Any:
     if value is None:
         return None
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise OutsanTypeError(f"{name} is a {type(value).__name__}. Pass a number of tokens, as an int.")
     if value < 0:
         raise OutsanValueError(f"{name} is {value}. Pass a number of tokens.")
-    return operator.index(value)
+    # Converting a symbolic size to an int would fix it at the value that it has while torch.export traces.
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
 
 
 def _refusal(config: Any, cause: str) -> UnsupportedCacheError:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from outsan.caches.entries import Parts
+
+Device = torch.device | str | int
 
 
 def is_empty(slot: Any) -> bool:
@@ -54,15 +57,19 @@ def dequantized(quantizer: Any, old: Any, recent: Any, order: torch.Tensor | Non
     return tensor if is_empty(recent) else torch.cat([tensor, recent], dim=-2)
 
 
-def fetch(parts: Parts, device: torch.device | str | int, order: torch.Tensor | None = None) -> None:
-    """Bring an offloaded layer back to the `device` that computes it, in the beams' `order`."""
-    device = torch.device(device)
-    # Layers come and go by asynchronous copies on a stream of their own, which may not have finished.
-    if device.type != "cpu":
+def synchronize(devices: Iterable[Device]) -> None:
+    """Wait for the asynchronous copies by which an offloaded cache moves its layers to and from `devices`."""
+    for device in dict.fromkeys(torch.device(device) for device in devices):
         getattr(torch, device.type).synchronize(device)
+
+
+def fetch(parts: Parts, device: Device, order: torch.Tensor | None = None) -> None:
+    """Move an offloaded layer back to the `device` that computes it, with its rows in the beams' `order`."""
     for name, part in parts.items():
         if isinstance(part, torch.Tensor):
             moved = part.to(device)
             parts[name] = moved if order is None else moved.index_select(0, order.to(device))
         elif isinstance(part, tuple):
             parts[name] = tuple(item if is_empty(item) else item.to(device) for item in part)
+        elif isinstance(part, dict):
+            fetch(part, device, order)

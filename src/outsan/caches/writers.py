@@ -136,6 +136,11 @@ def write_preallocated(cache: Any, layers: list[Parts], length: int) -> None:
             cache.initialise_cache_layer(index, parts["key"])
             cache.cumulative_length[index] = length
         for column, tensor in ((cache.key_cache, parts["key"]), (cache.value_cache, parts["value"])):
+            # Assignment would broadcast a single head. The chunked cache allocates as many as it is given.
+            allocated, given = column[index].shape[1::2], tensor.shape[1::2]
+            if allocated != given:
+                found = f"has {given[0]} heads of width {given[1]}"
+                raise misfit(index, found, f"the model's cache has {allocated[0]} of width {allocated[1]}")
             column[index] = column[index].to(tensor.device)
             tokens = min(length, column[index].shape[2])
             column[index][:, :, :tokens] = left_padded(tensor, tokens)
