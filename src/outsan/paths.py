@@ -16,13 +16,13 @@ def dotted(keys: Iterable[object]) -> str:
 
 
 def place(keys: Keys) -> str:
-    """The path of `keys` for a message."""
+    """The path of `keys`, quoted for a message."""
     return repr(dotted(keys)) if keys else "the top level"
 
 
 def parse(paths: Paths, argument: str) -> tuple[str, ...]:
     """Validate the path or paths that were passed as `argument`."""
-    given = tuple(paths) if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else (paths,)
+    given = (paths,) if isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable) else tuple(paths)
     checked = []
     for path in given:
         if not isinstance(path, str):
@@ -33,26 +33,31 @@ def parse(paths: Paths, argument: str) -> tuple[str, ...]:
         if not path or "*" in path:
             raise OutsanValueError(
                 f"{argument} got the path {path!r}, but a path cannot be empty and '*' is reserved. "
-                "Name a field, such as 'hidden_states', to mean all that is in it."
+                "Name a field, such as 'hidden_states', to mean everything in it."
             )
         checked.append(path)
     return tuple(checked)
 
 
 def names(container: object, key: object) -> tuple[str, ...]:
-    """What a path may call `container[key]`."""
-    if isinstance(container, tuple | list) and isinstance(key, int):
+    """The names by which a path can refer to `container[key]`."""
+    if isinstance(container, (tuple, list)) and isinstance(key, int):
         return str(key), str(key - len(container))
     return (str(key),)
 
 
-def remainders(path: str, spellings: Iterable[str]) -> list[str | None]:
-    """What is left of `path` below a child with these names: None where it ends there.
+def splits(path: str) -> list[tuple[str, str | None]]:
+    """Every way to split `path` into a first name and the rest, which is None for the whole path.
 
-    A path is not split up front, because a key may itself hold dots.
+    There are several, because a key may itself contain dots.
     """
-    return [
-        None if path == name else path[len(name) + 1 :]
-        for name in spellings
-        if path == name or path.startswith(name + ".")
-    ]
+    found: list[tuple[str, str | None]] = [(path, None)]
+    dot = -1
+    while (dot := path.find(".", dot + 1)) != -1:
+        found.append((path[:dot], path[dot + 1 :]))
+    return found
+
+
+def remainders(path: str, spellings: Iterable[str]) -> list[str | None]:
+    """The rest of `path` below a child with one of these names, or None where the path ends at the child."""
+    return [rest for spelling in spellings for name, rest in splits(path) if name == spelling]

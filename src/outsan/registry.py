@@ -1,4 +1,4 @@
-"""The types that users have taught outsan to convert."""
+"""The converters that users have registered for their own types."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ class Registration(NamedTuple):
 
 _registered: dict[type, Registration] = {}
 
-# Tables of conclusions about classes, which a new registration outdates.
+# Lookup tables keyed by class, which a new registration invalidates.
 memos: list[dict[type, Any]] = []
 
 
 def lookup(cls: type) -> Registration | None:
-    """The registration of the nearest class in `cls`'s ancestry."""
+    """The registration of the nearest class in the method resolution order of `cls`."""
     for base in cls.__mro__:
         if base in _registered:
             return _registered[base]
@@ -36,7 +36,7 @@ def register(cls: type, convert: Convert, *, cache: bool = False) -> Convert: ..
 @overload
 def register(cls: type, convert: None = None, *, cache: bool = False) -> Callable[[Convert], Convert]: ...
 def register(cls: type, convert: Callable[[Any], Any] | None = None, *, cache: bool = False) -> Any:
-    """Teach outsan to convert `cls` and its subclasses. The nearest registered class wins.
+    """Register a converter for `cls` and its subclasses. The nearest registered base class is used.
 
     Args:
         cls: The class. Registering it again replaces the converter.

@@ -17,7 +17,7 @@ def test_the_tree_marks_what_is_not_plain():
         "past_key_values DynamicCache (not plain: a cache)",
         "attentions tuple of 3",
         "attentions.0 None (not plain: left out, or () in a sequence)",
-        "attentions.1 str (not plain: no form as a tensor)",
+        "attentions.1 str (not plain: cannot be converted to a tensor)",
         "attentions.2 dict of 1",
         r"'attentions.2.two\nlines' int [] int64 cpu 8 B (not plain: becomes a Tensor)",
     ]

@@ -1,1 +1,1 @@
-"""Turning any output into plain nested tensors."""
+"""Converts any output to plain nested tensors."""

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from outsan.paths import Keys, dotted
 from outsan.plain import limits
-from outsan.plain.nodes import Cached, Unknown, unfold
+from outsan.plain.nodes import Array, Cached, Unknown, unfold
 from outsan.plain.tree import CONTAINERS, entries
 
 
 def describe(output: Any) -> str:
     """Show an output as a tree of paths, types, shapes, dtypes, devices and bytes.
 
-    Whatever is not plain is marked with what `sanitize` would do with it.
+    A value that is not plain is marked with what `sanitize` would do with it. Arrays are not copied.
 
     Raises:
         OutsanError: The output has a cycle, or is too deep or too large.
@@ -37,13 +38,16 @@ def _rows(value: Any, keys: Keys, marks: Mapping[str, str]) -> Iterator[tuple[st
     found = value.value if isinstance(value, Cached) else value
     text = "None" if found is None else type(found).__name__
     if isinstance(node, Tensor):
-        text += " " + _tensor(node)
+        shape = "nested" if node.is_nested else list(node.shape)
+        text += _summary(shape, node.dtype, node.device, node.numel())
+    elif isinstance(node, Array):
+        text += _summary(list(node.value.shape), node.dtype, "cpu", node.value.size)
     elif type(node) in CONTAINERS:
         text += f" of {len(node)}"
     if isinstance(node, Cached) and type(node.value) in CONTAINERS:
         text += "  (a cache)"
-    elif fate := _fate(value, node):
-        text += f"  (not plain: {fate})"
+    elif conversion := _conversion(value, node):
+        text += f"  (not plain: {conversion})"
     if path in marks:
         text += f"  <-- {marks[path]}"
     label = path if path.isprintable() else repr(path)
@@ -53,26 +57,24 @@ def _rows(value: Any, keys: Keys, marks: Mapping[str, str]) -> Iterator[tuple[st
             yield from _rows(child, (*keys, key), marks)
 
 
-def _fate(value: Any, node: Any) -> str | None:
+def _conversion(value: Any, node: Any) -> str | None:
     if isinstance(node, Cached):
         return "a cache"
     if isinstance(node, Unknown):
-        return "no form as a tensor"
+        return "cannot be converted to a tensor"
     if node is None:
         return "left out, or () in a sequence"
-    if isinstance(node, range):
+    if isinstance(node, (range, Array)):
         return "becomes a Tensor"
     return None if type(node) is type(value) else f"becomes a {type(node).__name__}"
 
 
-def _tensor(tensor: Tensor) -> str:
-    shape = "nested" if tensor.is_nested else str(list(tensor.shape))
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return f"{shape} {dtype} {tensor.device} {size(tensor.numel() * tensor.element_size())}"
+def _summary(shape: object, dtype: torch.dtype, device: object, elements: int) -> str:
+    return f" {shape} {str(dtype).removeprefix('torch.')} {device} {size(elements * dtype.itemsize)}"
 
 
 def size(count: float) -> str:
-    """A number of bytes, for people."""
+    """A number of bytes as text, such as "1.5 MiB"."""
     units = ["B", "KiB", "MiB", "GiB", "TiB"]
     while count >= 1024 and len(units) > 1:
         count, units = count / 1024, units[1:]

@@ -1,10 +1,11 @@
-"""What each value in an output is, one level at a time. Everything that walks an output asks `unfold`."""
+"""Classifies the values of an output, one level at a time. Every walk over an output calls `unfold`."""
 
 from __future__ import annotations
 
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,25 @@ class Cached:
         self.value = value
 
     def legacy(self) -> Any:
-        """The legacy form, as views. A tuple or list cache is in it already."""
+        """The cache in the legacy format, not copied. A tuple or list is returned as it is."""
         return caches.read(self.value) if caches.is_cache(self.value) else self.value
 
 
+class Array:
+    """A NumPy array that can become a tensor of type `dtype`. Converting may copy it, so that is put off."""
+
+    def __init__(self, value: Any, dtype: torch.dtype) -> None:
+        self.value = value
+        self.dtype = dtype
+
+    def tensor(self) -> torch.Tensor:
+        # torch accepts neither a foreign byte order, negative strides nor read-only memory.
+        array = sys.modules["numpy"].require(self.value, _native(self.value.dtype), ["C", "W", "A", "E"])
+        return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+
+
 class Unknown:
-    """A value with no form as a tensor."""
+    """A value that cannot be converted to a tensor."""
 
     def __init__(self, value: Any, advice: str = "") -> None:
         self.value = value
@@ -38,8 +52,8 @@ class Unknown:
 
     def error(self, keys: Keys, otherwise: str) -> UnsupportedValueError:
         return UnsupportedValueError(
-            f"Found a value of type {type(self.value).__name__} at {place(keys)}, which has no form as a "
-            f"tensor. {self.advice}, or {otherwise}."
+            f"Found a value of type {type(self.value).__name__} at {place(keys)}, which cannot be converted "
+            f"to a tensor. {self.advice}, or {otherwise}."
         )
 
 
@@ -49,9 +63,10 @@ registry.memos.append(_unfolders)
 
 
 def unfold(value: Any) -> Any:
-    """`value` as a tensor, an exact dict, tuple or list of raw values, a range, None, `Cached` or `Unknown`.
+    """Classify `value` without converting its children.
 
-    The result may be `value` itself, so it must not be changed.
+    The result is a tensor, an exact dict, tuple or list of unconverted values, a range, None, `Array`,
+    `Cached` or `Unknown`. It may be `value` itself, so it must not be changed.
     """
     cls = type(value)
     unfolder = _unfolders.get(cls)
@@ -71,7 +86,7 @@ def compiling() -> bool:
 
 
 def _choose(cls: type) -> Callable[[Any], Any]:
-    if cls in (torch.Tensor, tuple, list, type(None), Cached, Unknown):
+    if cls in (torch.Tensor, tuple, list, type(None), Array, Cached, Unknown):
         return _same
     if registry.lookup(cls) is not None:
         return _registered
@@ -82,7 +97,7 @@ def _choose(cls: type) -> Callable[[Any], Any]:
             return partial(_model_output, caches.cache_fields(cls))
         return _mapping
     if issubclass(cls, tuple):
-        # Named tuples have the first, and structure sequences such as `torch.return_types` the second.
+        # Named tuples have `_fields`. Structure sequences, such as `torch.return_types`, have the other.
         fields = getattr(cls, "_fields", None) or getattr(cls, "__match_args__", None)
         return partial(_named_tuple, fields) if fields else tuple
     return list if issubclass(cls, list) else _other
@@ -100,12 +115,12 @@ def _registered(value: Any) -> Any:
         if registration.cache:
             return Cached(value)
         value = registration.convert(value)
-    return Unknown(value, "Its converter returns what must be converted again; make it return tensors")
+    return Unknown(value, "Its converter keeps returning registered types; make it return tensors")
 
 
 def _tensor_subclass(value: Any) -> Any:
     cls = type(value)
-    if cls.__module__.startswith("torch._subclasses"):  # What stands for a tensor while torch.export traces.
+    if cls.__module__.startswith("torch._subclasses"):  # The fake tensors that torch.export traces with.
         return value
     if hasattr(cls, "full_tensor"):  # DTensor
         return unfold(value.full_tensor())
@@ -177,10 +192,10 @@ def _array(numpy: Any, value: Any) -> Any:
     if hasattr(value, "mask"):
         return Unknown(value, "Pass its data and its mask separately")
     if value.dtype.kind in "biufc":
-        # torch takes neither foreign byte order, negative strides nor read-only memory.
-        array = numpy.require(value, f"={value.dtype.kind}{value.dtype.itemsize}", ["C", "W", "A", "E"])
-        try:
-            return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
-        except TypeError:
-            pass
+        with suppress(TypeError):  # Extended precision, and on torch 2.2 unsigned integers wider than a byte.
+            return Array(value, torch.from_numpy(numpy.empty(0, _native(value.dtype))).dtype)
     return Unknown(value, f"torch has no {value.dtype}, so cast it")
+
+
+def _native(dtype: Any) -> str:
+    return f"={dtype.kind}{dtype.itemsize}"

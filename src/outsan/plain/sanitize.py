@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from outsan import paths
 from outsan.errors import OutsanValueError, UnsupportedCacheError
-from outsan.paths import Paths, dotted, place
-from outsan.plain import limits
-from outsan.plain.nodes import Cached, Unknown, unfold
+from outsan.paths import Keys, Paths, dotted, place
+from outsan.plain import failures, limits
+from outsan.plain.nodes import Array, Cached, Unknown, unfold
 from outsan.plain.select import Selection
-from outsan.plain.tensors import Device, arange, parse_device, transfer
+from outsan.plain.tensors import Device, arange, first_device, parse_device, transfer
 from outsan.plain.tree import Plain, leaves, refill
 
-# The limits take a pass of their own, so it is made only for an output that is this deep or this large.
+# Checking the limits takes an extra pass, so only an output that is this deep or this large is checked.
 _USUAL_DEPTH = 16
 _USUAL_VALUES = 250_000
 
@@ -39,18 +42,18 @@ def sanitize(
     Args:
         output: Whatever the model returned.
         cache: `"drop"` treats a cache as `None`; `"legacy"` converts it as `to_legacy` does.
-        keep: The path or paths to keep, such as `"hidden_states.-1"`. Each must be there.
-        drop: The path or paths to leave out. It wins over `keep`.
-        detach: Cut the tensors off from the autograd graph.
-        copy: Give each tensor contiguous storage of its own. Without it, tensors may be views.
-        device: Move the tensors there.
-        unknown: `"drop"` treats a value with no form as a tensor as `None`.
+        keep: The path or paths to keep, such as `"hidden_states.-1"`. Each must exist.
+        drop: The path or paths to leave out. It takes precedence over `keep`.
+        detach: Detach the tensors from the autograd graph.
+        copy: Give each tensor its own contiguous storage. If false, tensors may be views.
+        device: The device to move the tensors to. MPS has no float64, so Python floats stay on the CPU.
+        unknown: `"drop"` treats a value that cannot be converted to a tensor as `None`.
 
     Returns:
         A plain value: a tensor, or a dict, tuple or list of plain values.
 
     Raises:
-        UnsupportedValueError: A value has no form as a tensor.
+        UnsupportedValueError: A value cannot be converted to a tensor.
         UnsupportedCacheError: A cache cannot be converted faithfully.
         OutsanError: An option or path is wrong, or the output has a cycle or is too deep or too large.
     """
@@ -68,36 +71,52 @@ def sanitize(
         selection = Selection(output, legacy=cache == "legacy", drop=paths.parse(drop, "drop"))
         selected = selection.prune(None if keep is None else paths.parse(keep, "keep"))
 
-    # Nothing is copied until the whole output is known to be good, and then all of it at once.
-    as_found = not copy and device is None
-    walk = _Walk(output, selected, cache == "legacy", unknown == "drop", detach and as_found)
+    # Nothing is copied until the whole output is known to be convertible. Then all of it is copied at once.
+    no_transfer = not copy and device is None
+    walk = _Walk(output, selected, cache == "legacy", unknown == "drop", detach and no_transfer)
     try:
         plain = walk.convert(selected, 0)
     except _Fault as fault:
-        raise fault.located() from fault.__cause__
+        raise fault.error_at(fault.keys) from fault.__cause__
     if plain is None:
         return ()
-    if as_found:
+    if no_transfer:
         return plain
-    return refill(plain, transfer(leaves(plain), copy=copy, detach=detach, device=device))
+    try:
+        return refill(plain, transfer(leaves(plain), copy=copy, detach=detach, device=device))
+    except (RuntimeError, TypeError) as error:
+        failures.raise_if_explained(error, plain, device)
+        raise
 
 
 class _Fault(Exception):
-    """Carries a problem up through the walk, gathering its path, so that a good output pays for no path."""
+    """Carries a problem up through the walk and collects its path, so that a valid output builds no paths."""
 
-    def __init__(self, problem: Unknown | UnsupportedCacheError) -> None:
-        self.problem = problem
-        self.keys: tuple[object, ...] = ()
+    def __init__(self, error_at: Callable[[Keys], Exception]) -> None:
+        self.error_at = error_at
+        self.keys: Keys = ()
 
-    def located(self) -> Exception:
-        if isinstance(self.problem, Unknown):
-            cure = f"drop={dotted(self.keys)!r} or " if self.keys else ""
-            return self.problem.error(self.keys, f"leave it out with sanitize's {cure}unknown='drop'")
-        return UnsupportedCacheError(f"Cannot convert the cache at {place(self.keys)}. {self.problem}")
+
+def _unknown_error(node: Unknown, keys: Keys) -> Exception:
+    cure = f"drop={dotted(keys)!r} or " if keys else ""
+    return node.error(keys, f"leave it out with sanitize's {cure}unknown='drop'")
+
+
+def _cache_error(cause: str, keys: Keys) -> Exception:
+    return UnsupportedCacheError(f"Cannot convert the cache at {place(keys)}. {cause}")
 
 
 class _Walk:
-    __slots__ = ("budget", "detach", "legacy", "lenient", "output", "selected", "within_limits")
+    __slots__ = (
+        "budget",
+        "detach",
+        "legacy",
+        "lenient",
+        "output",
+        "range_device",
+        "selected",
+        "within_limits",
+    )
 
     def __init__(self, output: Any, selected: Any, legacy: bool, lenient: bool, detach: bool) -> None:
         self.output = output
@@ -107,9 +126,10 @@ class _Walk:
         self.detach = detach
         self.budget = _USUAL_VALUES
         self.within_limits = False
+        self.range_device: torch.device | None = None
 
     def convert(self, value: Any, depth: int) -> Plain:
-        """The plain form of `value`, or None. The loops are written out, as this is the hot path."""
+        """The plain form of `value`, or None. The loops are written out, since this is the hot path."""
         node: Any = value if type(value) is tuple else unfold(value)
         cls = type(node)
         if cls is not dict and cls is not tuple and cls is not list:
@@ -154,12 +174,22 @@ class _Walk:
             try:
                 legacy = node.legacy()
             except UnsupportedCacheError as error:
-                raise _Fault(error) from error.__cause__
+                raise _Fault(partial(_cache_error, str(error))) from error.__cause__
             return self.convert(legacy, depth)
         if isinstance(node, Tensor):
             return node.detach() if self.detach else node
-        if isinstance(node, range):
-            return arange(node, beside=self.output)
+        if isinstance(node, (range, Array)):
+            try:
+                return self.convert_range(node) if isinstance(node, range) else node.tensor()
+            except (RuntimeError, MemoryError, OverflowError) as error:
+                if not failures.is_allocation_failure(error):
+                    raise
+                raise _Fault(partial(failures.too_large, node, str(error))) from None
         if isinstance(node, Unknown) and not self.lenient:
-            raise _Fault(node)
+            raise _Fault(partial(_unknown_error, node))
         return None
+
+    def convert_range(self, numbers: range) -> Tensor:
+        if self.range_device is None:
+            self.range_device = first_device(self.output)
+        return arange(numbers, self.range_device)

@@ -19,19 +19,20 @@ class Match(NamedTuple):
 
 
 class Selection:
-    """Paths looked up in one output. Only the values along those paths are ever opened, and each once."""
+    """Looks up paths in one output. Only the values along those paths are unfolded, each of them once."""
 
     def __init__(self, output: Any, *, legacy: bool, drop: tuple[str, ...] = ()) -> None:
         self._output = output
         self._legacy = legacy
         self._nodes: dict[Keys, Any] = {}
+        self._children: dict[Keys, dict[str, list[tuple[Any, Any]]]] = {}
         self._dropped: set[Keys] = set()
-        for path in sorted(drop, key=len):  # A parent comes first, so that nothing below it is opened.
+        for path in sorted(drop, key=len):  # A parent comes first, so that nothing below it is unfolded.
             if match := self._find(path, "drop"):
                 self._dropped.add(match.keys)
 
     def require(self, path: str, argument: str = "keep") -> Match | None:
-        """The value that `path` names, which must be there and be convertible. None if it is dropped."""
+        """The value that `path` names, which must exist and be convertible. None if it is dropped."""
         match = self._find(path, argument)
         if match is None:
             raise OutsanValueError(f"{argument} names {path!r}, which is not there. {self._present(path)}")
@@ -48,24 +49,37 @@ class Selection:
         return match
 
     def prune(self, keep: tuple[str, ...] | None = None) -> Any:
-        """The output with None for all that is excluded."""
-        kept = {()} if keep is None else {match.keys for path in keep if (match := self.require(path))}
+        """The output with None in place of every excluded value."""
+        kept: set[Keys] = {()}
+        if keep is not None:
+            kept = {match.keys for path in keep if (match := self.require(path))}
         above_kept = {keys[:depth] for keys in kept for depth in range(len(keys))} | {()}
         above_dropped = {keys[:depth] for keys in self._dropped for depth in range(len(keys))}
+        return self._prune((), self._output, False, kept, above_kept, above_dropped)
 
-        def visit(keys: Keys, value: Any, whole: bool) -> Any:
-            whole = whole or keys in kept
-            if keys in self._dropped or not (whole or keys in above_kept):
-                return None
-            if whole and keys not in above_dropped:
-                return self._nodes.get(keys, value)
-            node = self._open(keys, value)
-            if type(node) not in CONTAINERS:
-                return None
-            children = [visit((*keys, key), child, whole) for key, child in entries(node)]
-            return dict(zip(node, children, strict=True)) if type(node) is dict else type(node)(children)
-
-        return visit((), self._output, False)
+    # A method, because a recursive closure is a reference cycle, which would keep the output's tensors alive.
+    def _prune(
+        self,
+        keys: Keys,
+        value: Any,
+        inside_kept: bool,
+        kept: set[Keys],
+        above_kept: set[Keys],
+        above_dropped: set[Keys],
+    ) -> Any:
+        inside_kept = inside_kept or keys in kept
+        if keys in self._dropped or not (inside_kept or keys in above_kept):
+            return None
+        if inside_kept and keys not in above_dropped:
+            return self._nodes.get(keys, value)
+        node = self._open(keys, value)
+        if type(node) not in CONTAINERS:
+            return None
+        children = [
+            self._prune((*keys, key), child, inside_kept, kept, above_kept, above_dropped)
+            for key, child in entries(node)
+        ]
+        return dict(zip(node, children, strict=True)) if type(node) is dict else type(node)(children)
 
     def _open(self, keys: Keys, value: Any) -> Any:
         if keys not in self._nodes:
@@ -83,16 +97,26 @@ class Selection:
         return matches[0] if matches else None
 
     def _follow(self, rest: str | None, keys: Keys, value: Any) -> Iterator[tuple[Match, str | None]]:
-        """Each value along a path, with what is left of the path there. It ends early at what is dropped."""
+        """Yield each value along a path with the rest of the path. Stop at a dropped value or a cache."""
         if rest is None or keys in self._dropped or type(node := self._open(keys, value)) is Cached:
             yield Match(keys, value), None
             return
         yield Match(keys, value), rest
         if type(node) in CONTAINERS and len(keys) < MAX_DEPTH:
+            children = self._children_by_name(keys, node)
+            for name, remainder in paths.splits(rest):
+                for key, child in children.get(name, ()):
+                    yield from self._follow(remainder, (*keys, key), child)
+
+    def _children_by_name(self, keys: Keys, node: Any) -> dict[str, list[tuple[Any, Any]]]:
+        """An index of a container, so that many paths into it do not each scan it."""
+        if keys not in self._children:
+            children = self._children[keys] = {}
             for key, child in entries(node):
                 if child is not None or type(node) is not dict:
-                    for remainder in paths.remainders(rest, _names(node, key)):
-                        yield from self._follow(remainder, (*keys, key), child)
+                    for name in _names(node, key):
+                        children.setdefault(name, []).append((key, child))
+        return self._children[keys]
 
     def _present(self, path: str) -> str:
         deepest = max((match for match, _ in self._follow(path, (), self._output)), key=lambda m: len(m.keys))

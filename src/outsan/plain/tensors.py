@@ -1,4 +1,4 @@
-"""Makes the tensors of a plain value: copies, moves and ranges."""
+"""Creates the tensors of a plain value: copies, moves between devices, and ranges."""
 
 from __future__ import annotations
 
@@ -25,6 +25,16 @@ def parse_device(device: Device) -> torch.device:
 
 def transfer(tensors: list[Tensor], *, copy: bool, detach: bool, device: torch.device | None) -> list[Tensor]:
     """Move `tensors`, copy them, or both in one step."""
+    if device is not None and device.type == "mps":
+        # A Python float stays on the CPU rather than lose digits. torch mixes CPU scalars with any device.
+        return [
+            _transfer([t], copy, detach, None if lacks(device, t.dtype) and not t.ndim else device)[0]
+            for t in tensors
+        ]
+    return _transfer(tensors, copy, detach, device)
+
+
+def _transfer(tensors: list[Tensor], copy: bool, detach: bool, device: torch.device | None) -> list[Tensor]:
     if not copy:
         return [(tensor.detach() if detach else tensor).to(device) for tensor in tensors]
     # A copy made in inference mode could never be changed in place or used for training afterwards.
@@ -35,6 +45,11 @@ def transfer(tensors: list[Tensor], *, copy: bool, detach: bool, device: torch.d
         return [
             tensor.to(device or tensor.device, copy=True, memory_format=_format(tensor)) for tensor in tensors
         ]
+
+
+def lacks(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `device` cannot hold tensors of `dtype`. Apple's MPS has no double precision."""
+    return dtype in (torch.float64, torch.complex128) and device.type == "mps"
 
 
 def _format(tensor: Tensor) -> torch.memory_format:
@@ -48,14 +63,15 @@ def _can_clone_together(tensors: list[Tensor]) -> bool:
     return not any([tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors])  # noqa: C419
 
 
-def arange(numbers: range, *, beside: Any) -> Tensor:
-    """`numbers` as a tensor, on the device of the first tensor in `beside`."""
-    # torch.arange finds its length in floating point, and refuses an empty range that runs backwards.
-    return torch.arange(len(numbers), device=_first_device(beside)) * numbers.step + numbers.start
+def arange(numbers: range, device: torch.device) -> Tensor:
+    """`numbers` as an int64 tensor."""
+    # torch.arange computes its length in floating point, and rejects an empty range that runs backwards.
+    return torch.arange(len(numbers), device=device).mul_(numbers.step).add_(numbers.start)
 
 
-def _first_device(output: Any) -> torch.device:
-    # This looks only where it can without converting, since the output may hold parts that are excluded.
+def first_device(output: Any) -> torch.device:
+    """The device of the first tensor in `output`, or the CPU if it has none."""
+    # No converter is called here, since the output may contain values that `keep` or `drop` excludes.
     pending, seen = [output], {}
     while pending:
         value = pending.pop()
