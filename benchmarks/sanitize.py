@@ -1,4 +1,4 @@
-"""`sanitize` beside the other ways to detach or copy a nested output."""
+"""`sanitize` compared with other ways to detach or copy a nested output."""
 
 import optree
 import torch
@@ -19,7 +19,7 @@ def output_with(leaves):
 
 def contestants(output, copy):
     leaf = (lambda tensor: tensor.detach().clone()) if copy else torch.Tensor.detach
-    as_dict = dict(output)  # optree would take a ModelOutput for a leaf, so it gets this head start.
+    as_dict = dict(output)  # optree would treat a ModelOutput as a leaf, so it gets a dict.
     return {
         "outsan": lambda: sanitize(output, copy=copy),
         **({} if copy else {"nested_detach": lambda: nested_detach(output)}),
@@ -46,8 +46,8 @@ def main():
     each = [seconds / leaves for leaves, seconds in times.items()]
     per_leaf = ", ".join(map(duration, each))
     row(
-        "copy 1,000, 10,000, 100,000 leaves: a leaf",
+        "copy 1,000, 10,000, 100,000 leaves: per leaf",
         per_leaf,
         "",
-        verdict("within 2 of flat", each[2] < 2 * each[0]),
+        verdict("at most doubles", each[2] < 2 * each[0]),
     )

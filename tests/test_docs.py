@@ -1,4 +1,4 @@
-"""The manual's code runs. A page's blocks run in order and share their names."""
+"""Runs the Python blocks of the manual. The blocks of one page run in order, in one namespace."""
 
 import inspect
 import re
@@ -26,9 +26,8 @@ def test_python_blocks(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": __name__}
     for block in BLOCK.finditer(text):
-        lines_before = "\n" * text.count(
-            "\n", 0, block.start(1)
-        )  # So that a traceback names the page's line.
+        # Blank lines in front make a traceback show the line's number in the page.
+        lines_before = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_before + block[1], page, "exec"), names)
     for name, test in names.items():
         if name.startswith("test_"):

@@ -1,4 +1,4 @@
-"""Running a real model step by step, on any version. Nothing here uses outsan's readers."""
+"""Runs a real model step by step, on any version. Nothing here uses outsan's readers."""
 
 import inspect
 
@@ -88,7 +88,7 @@ class Run:
         return cache
 
     def decode(self, cache, start, stop=None):
-        """The logits of the tokens from `start` on, fed one a step."""
+        """The logits of the tokens from `start` on, fed one per step."""
         logits = []
         for position in range(start, stop or self.ids.shape[1]):
             output = self.forward(position, position + 1, cache)

@@ -91,7 +91,7 @@ class Kind:
     overrides: dict = field(default_factory=dict)
     task: str = "causal"
     rows: int = 2
-    prompt: int = 2 * WINDOW  # The tokens that go in at once. The rest follow one a step.
+    prompt: int = 2 * WINDOW  # The tokens that go in at once. The rest follow one per step.
     beams: bool = True
     lossy: bool = False
     # Why, on some versions, the model's own cache does not give the logits of a pass without one.
@@ -105,7 +105,7 @@ class Kind:
         """A cache of this kind after `length` tokens."""
         cache = run.prefill(min(length, self.prompt), self.start(run) if self.start else None)
         for position in range(self.prompt, length):
-            # On 4.54 Jamba and its kin never mark their own cache as started, and so step from no state.
+            # On 4.54, models like Jamba never mark their own cache as started, and so ignore its state.
             require(getattr(cache, "has_previous_state", True))
             cache = run.step(cache, position)
         return cache
@@ -128,7 +128,7 @@ SPARSE = {
     },
 }
 NO_KERNELS = {"use_mamba_kernels": False}
-# The scan without kernels errs between chunks on some versions, and clamps its step only in the prompt.
+# The scan without kernels is wrong between chunks on some versions, and clamps its step only in the prompt.
 ONE_CHUNK = {"chunk_size": 16, "time_step_min": 1e-8}
 EARLY_HYBRID = "HybridCache slides one token early as its window fills, and its mask does not slide at all"
 ALL_PROMPT = "a pass without a cache takes every token for the prompt"
@@ -168,7 +168,7 @@ KINDS = [
         "unlimited_ocr",
         preallocated("StaticCache"),
         task="image-text",
-        beams=False,  # Reordering parts its window from the buffer that attention reads.
+        beams=False,  # Reordering separates its window from the buffer that attention reads.
         prompt=2,
         defect=ALL_PROMPT,
     ),

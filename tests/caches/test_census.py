@@ -16,13 +16,13 @@ NOT_CONVERTED = {
     r"Cache|CacheLayerMixin|LinearAttentionCacheLayerMixin|BaseQuantizedLayer|QuantizedLayer|CacheProcessor"
     r"|QuantizedCacheProcessor": "a base class",
     r"\w*CacheConfig|KeyValuesWrapper|HFCacheProxy|_BCCacheNameMeta|HookedDummyCache|\w+WithStaticCache"
-    r"|\w+WithHybridCache|AssistantVocabTranslatorCache|OmDetTurboLRUCache": "not a model's past",
+    r"|\w+WithHybridCache|AssistantVocabTranslatorCache|OmDetTurboLRUCache": "not a cache of past tokens",
     r"KVSharingDict|ModelOutput": "a mapping, whose contents are data",
     r"PagedAttentionCache|\w*CacheAllocator|CachePool": "a pool that many requests share; no output holds it",
     r"\w+VideoInferenceCache": "image features, kept in a session that the caller owns",
     r"LiquidCodecISTFTCache|Nemotron3DiarizationSpeakerCache": "the state of a stream, with no layers",
 }
-# Converted, but no run here makes one. Each is read by the same attributes as a class that a run does make.
+# Converted, but not created by any test. Each has the same attributes as a class that is tested.
 NOT_RUN = {
     r"Offloaded\w+": "needs a GPU, and has a test for one",
     r"Quanto\w+": "differs from hqq in `_dequantize` alone, and compiles for minutes",
@@ -36,10 +36,10 @@ NOT_RUN = {
     r"HQQQuantizedCache": "run up to 4.55; later, an old name of QuantizedCache",
 }
 if SLIDING_IS_BROKEN:
-    NOT_RUN["SlidingWindowCache"] = "fails by itself"
+    NOT_RUN["SlidingWindowCache"] = "fails without outsan too"
     NOT_RUN["EncoderDecoderCache"] = "only Whisper has one this early, and `nox -s releases` runs that"
 # Converted by tests of their own, in this file or in test_reading.py.
-TESTED_APART = {
+TESTED_SEPARATELY = {
     "Fp8QuantizedLayer",
     "MimiConv1dPaddingCache",
     "ParakeetRNNTDecoderCache",
@@ -51,7 +51,7 @@ TESTED_APART = {
 
 
 def defined_classes():
-    """By name, by base class or by file. From the source, as importing every model takes minutes."""
+    """Cache classes by name, base or file. They are read from source: importing every model takes minutes."""
     for path in Path(transformers.__file__).parent.rglob("*.py"):
         if re.search(r"modular_|dummy_|_tf_|_flax_", path.name):
             continue
@@ -69,7 +69,7 @@ def classes_in(cache):
 
 
 def test_every_cache_class_is_accounted_for():
-    converted = set(TESTED_APART)
+    converted = set(TESTED_SEPARATELY)
     for kind in KINDS:
         try:
             run = kind.run()

@@ -42,7 +42,7 @@ def test_caches_are_recognised_under_any_name_and_without_inheritance():
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_nothing_else_is_taken_for_a_cache(value):
+def test_other_values_are_not_caches(value):
     assert not is_cache(value)
 
 
@@ -56,7 +56,7 @@ def test_recognising_runs_none_of_the_objects_code():
     assert not is_cache(HostileCache())
 
 
-def test_a_registration_decides():
+def test_a_registration_overrides_detection():
     unknown, known = instance("Memory"), instance("Kept", (DynamicCache,))
     register(type(unknown), lambda cache: (), cache=True)
     register(type(known), lambda cache: ())

@@ -1,4 +1,4 @@
-"""The legacy format, pinned. Users store it: a change that breaks these tests breaks their files."""
+"""Pins the legacy format. Users store it: a change that breaks these tests breaks their files."""
 
 import io
 
@@ -32,7 +32,7 @@ def test_a_literal_cache_is_written_and_read():
 ATTENTION = {"key": 4, "value": 4}
 
 
-# The entries that a family's layers may have. A number stands for a tensor of so many dimensions.
+# The entries that a family's layers may have. A number stands for a tensor with that many dimensions.
 @pytest.mark.parametrize(
     ("model_type", "entries"),
     [

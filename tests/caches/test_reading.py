@@ -26,7 +26,7 @@ def one_layer(cls=DynamicCache):
     return cache
 
 
-def test_it_is_what_upstream_itself_gave():
+def test_the_result_equals_that_of_the_removed_to_legacy_cache():
     require(hasattr(DynamicCache, "to_legacy_cache"))
     cache = named("dynamic").cache(named("dynamic").run(), 5)
     expected = cache if isinstance(cache, tuple) else cache.to_legacy_cache()
@@ -68,7 +68,7 @@ def test_an_unwritten_cache_holds_nothing():
 
 
 @pytest.mark.parametrize("name", ["dynamic", "static", "static sliding", "mamba"])
-def test_later_generation_changes_neither_side(name):
+def test_later_generation_does_not_change_the_legacy_tuple(name):
     kind = named(name)
     run = kind.run()
     cache = kind.cache(run, 6)
@@ -110,7 +110,7 @@ def test_a_tuple_keeps_its_layout():
     ("value", "message"),
     [(None, "use_cache=True"), (object(), "outsan.register"), (((torch.ones(1), "text"),), r"`0\.1`.* str")],
 )
-def test_what_is_not_a_cache_raises(value, message):
+def test_a_value_that_is_not_a_cache_raises(value, message):
     with pytest.raises(UnsupportedCacheError, match=message):
         to_legacy(value)
 
@@ -162,7 +162,7 @@ def test_conversion_logs_nothing(name, caplog, monkeypatch):
     kind = named(name)
     run = kind.run()
     cache = kind.cache(run, 5)
-    # transformers deprecates through its own logger too, and says each thing only once.
+    # transformers deprecates through its own logger too, and logs each message only once.
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     logging.Logger.warning_once.cache_clear()
     caplog.clear()
@@ -171,7 +171,7 @@ def test_conversion_logs_nothing(name, caplog, monkeypatch):
 
 
 def attended(cache, layer, like):
-    """The past that attention is given, by the cache's own account."""
+    """The past keys and values that the cache itself passes to attention."""
     token = torch.zeros_like(like[:, :, :1])
     return tuple(tensor[:, :, :-1] for tensor in cache.update(token, token, layer))
 
@@ -199,7 +199,7 @@ def test_recording_for_assisted_decoding_changes_nothing(name):
     assert_close(to_legacy(run.prefill(9, recording)), to_legacy(run.prefill(9)))
 
 
-def test_a_static_compressed_cache_decodes_on():
+def test_a_static_compressed_cache_continues_decoding():
     require(hasattr(cache_utils, "StaticCompressedLayer"))
     run = named("compressed").run()
     legacy = to_legacy(run.prefill(9, run.preallocated("StaticCache", slots=64)))
@@ -245,7 +245,7 @@ def test_an_offloaded_cache_is_read_only_after_its_copies_finish(name, monkeypat
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["offloaded", "offloaded_static"])
-def test_an_offloaded_cache_decodes_on(implementation):
+def test_an_offloaded_cache_continues_decoding(implementation):
     require(hasattr(cache_utils, "OffloadedStaticCache") or hasattr(cache_utils.Cache, "offload"))
     run = Run(sensitive_model("llama", num_hidden_layers=4).cuda())
     output = run.model.generate(
@@ -268,7 +268,7 @@ class Step(torch.nn.Module):
         return read(pair) if is_cache(pair) and not is_cache(key) else ()
 
 
-def test_reading_traces():
+def test_reading_can_be_compiled_and_exported():
     require(not hasattr(DynamicCache, "to_legacy_cache"))
     key = torch.rand(2, 1, 3, 4)
     expected = ((key, key + 1, key, key + 1),)

@@ -82,7 +82,7 @@ def each(change):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda legacy: legacy[:1], "Layer 1 .* holds nothing"),
         (lambda legacy: legacy * 2, "the config has 2 layers"),
@@ -94,14 +94,14 @@ def each(change):
         (lambda legacy: [{"key": k, "value": v, "extra": k} for k, v in legacy], "holds key, value, extra"),
     ],
 )
-def test_a_cache_that_does_not_fit_the_config_raises(spoil, message):
+def test_a_cache_that_does_not_fit_the_config_raises(corrupt, message):
     run, legacy = converted("dynamic", 5)
     with pytest.raises(OutsanValueError, match=message):
-        from_legacy(spoil(legacy), run.model.config)
+        from_legacy(corrupt(legacy), run.model.config)
 
 
 @pytest.mark.parametrize("model_type", ["dbrx", "mllama", "cohere_asr_v2"])
-def test_heads_fit_where_the_config_does_not_state_them_plainly(model_type):
+def test_models_with_unusual_heads_round_trip(model_type):
     require(model_type in transformers.CONFIG_MAPPING)
     model = tiny_model(model_type)
     inputs = example_batch(model)
@@ -111,7 +111,7 @@ def test_heads_fit_where_the_config_does_not_state_them_plainly(model_type):
     assert_close(to_legacy(from_legacy(legacy, model.config)), legacy, rtol=0, atol=0)
 
 
-def test_heads_fit_whatever_the_config_calls_them():
+def test_heads_are_not_inferred_from_the_config():
     run = Run(sensitive_model("llama"))
     legacy = to_legacy(run.prefill(5))
     # As in remote code that derives its heads from settings of its own.
@@ -155,13 +155,13 @@ def test_a_single_cross_attention_head_is_not_broadcast():
 
 @pytest.mark.parametrize("name", ["mamba", "jamba", "qwen3_next"])
 @pytest.mark.parametrize(
-    "spoil",
+    "corrupt",
     [lambda conv, state: {"conv": conv}, lambda conv, state: {"state": state}, lambda c, s: (c[..., 1:], s)],
     ids=["no state", "no conv", "short conv"],
 )
-def test_a_recurrent_layer_that_does_not_fit_raises(name, spoil):
+def test_a_recurrent_layer_that_does_not_fit_raises(name, corrupt):
     run, legacy = converted(name, 5)
-    legacy = [spoil(*entry) if entry[0].ndim == 3 else entry for entry in legacy]
+    legacy = [corrupt(*entry) if entry[0].ndim == 3 else entry for entry in legacy]
     with pytest.raises(OutsanValueError, match=r"Layer \d of the cache"):
         from_legacy(legacy, run.model.config, length=5)
 
@@ -179,7 +179,7 @@ def test_bad_arguments_raise():
         from_legacy(legacy, config, max_length=-1)
 
 
-def test_an_empty_cache_is_no_cache():
+def test_an_empty_cache_becomes_none():
     config = transformers.LlamaConfig()
     assert from_legacy((), config) is None
     with pytest.raises(OutsanValueError, match="empty"):
@@ -189,7 +189,7 @@ def test_an_empty_cache_is_no_cache():
 @pytest.mark.parametrize("model_type", ["blt", "dory", "recurrent_gemma"])
 def test_a_family_that_cannot_be_rebuilt_says_why(model_type):
     require(model_type in transformers.CONFIG_MAPPING)
-    with pytest.raises(UnsupportedCacheError, match=f"{model_type} model cannot be rebuilt, as"):
+    with pytest.raises(UnsupportedCacheError, match=f"{model_type} model cannot be rebuilt, because"):
         from_legacy((), transformers.CONFIG_MAPPING[model_type]())
 
 
@@ -208,7 +208,7 @@ def remote(monkeypatch):
     return config
 
 
-def test_remote_code_gets_the_cache_that_it_knows(remote):
+def test_remote_code_gets_the_cache_class_that_it_defines(remote):
     class OwnCache(transformers.DynamicCache):
         def __init__(self):
             super().__init__()
@@ -227,14 +227,14 @@ def test_remote_code_gets_the_cache_that_it_knows(remote):
 
 
 def test_blooms_two_layouts_are_never_confused():
-    run, own = converted("bloom", 8)  # As many tokens as a head is wide, so that shapes cannot tell.
+    run, own = converted("bloom", 8)  # As many tokens as a head is wide, so both layouts have the same sizes.
     other = each(lambda t: t.flatten(0, 1) if t.ndim == 4 else t.unflatten(0, (2, -1)))(own)
     with pytest.raises((OutsanValueError, UnsupportedCacheError)):
         from_legacy(other, run.model.config)
 
 
 @pytest.mark.parametrize("name", ["dynamic", "hybrid", "mamba", "t5"])
-def test_the_config_is_unchanged_and_inference_mode_does_no_harm(name):
+def test_the_config_is_unchanged_and_a_cache_built_in_inference_mode_works(name):
     run, legacy = converted(name, 9)
     before = copy.deepcopy(run.model.config.to_dict())
     with torch.inference_mode():
@@ -246,7 +246,7 @@ def test_the_config_is_unchanged_and_inference_mode_does_no_harm(name):
 # Not Llama, which on 4.40 cannot generate from any cache, its own included.
 @pytest.mark.parametrize("name", ["phi", "sliding"])
 @pytest.mark.parametrize("beams", [1, 3])
-def test_generate_goes_on(name, beams):
+def test_generate_continues_from_a_rebuilt_cache(name, beams):
     run = named(name).run(tokens=7, padding=2)
     options = {"attention_mask": run.mask, "max_new_tokens": 5, "num_beams": beams, "pad_token_id": 0}
     expected = run.model.generate(run.ids, **options)

@@ -1,4 +1,4 @@
-"""Decoding goes on from `from_legacy(to_legacy(cache))`, for every kind of cache."""
+"""Decoding continues from `from_legacy(to_legacy(cache))`, for every kind of cache."""
 
 import warnings
 
@@ -28,7 +28,7 @@ def distance(a, b):
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("kind", KINDS, ids=label)
-def test_decoding_goes_on(kind, scenario, record_property):
+def test_decoding_continues(kind, scenario, record_property):
     record_property("kind", label(kind))
     length, padding, beams = SCENARIOS[scenario]
     length = length or max(kind.prompt, WINDOW)
@@ -46,7 +46,7 @@ def test_decoding_goes_on(kind, scenario, record_property):
     if is_cache(cache):
         assert_plain(legacy)
 
-    # The original goes first, so that a copy which shared memory with it would be spoiled.
+    # The original goes first, so that a copy which shared memory with it would be corrupted.
     original = run.decode(cache, length, None if kind.lossy or kind.defect else length + 1)
     logits = run.decode(rebuilt, length)
     cacheless = run.cacheless(length)

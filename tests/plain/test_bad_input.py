@@ -1,4 +1,4 @@
-"""Each error names the place and the cure."""
+"""Each error says where the problem is and how to fix it."""
 
 import numpy as np
 import pytest
@@ -69,7 +69,7 @@ class TestLimits:
             raises(ValueError, "deeper than 200 levels under 'x.x.*Flatten", lambda: function(nest(depth)))  # noqa: B023
 
     @pytest.mark.parametrize(("width", "depth"), [(2, 60), (300, 4)])
-    def test_containers_that_multiply(self, function, width, depth):
+    def test_shared_containers_that_expand_exponentially(self, function, width, depth):
         value = A
         for _ in range(depth):
             value = [value] * width

@@ -89,7 +89,7 @@ def test_a_numpy_array_is_copied():
 
 
 @pytest.mark.parametrize("count", [2, 20])
-def test_copies_are_contiguous_and_pin_nothing(count):
+def test_copies_are_contiguous_and_do_not_keep_their_base(count):
     big = torch.randn(4, 100, 8, dtype=torch.complex64)
     views = [big[:, -1], big.mT.conj()] * (count // 2)
     copies = sanitize(views)
@@ -110,7 +110,7 @@ def test_sparse_and_nested_tensors_keep_their_layout(others):
 
 
 @pytest.mark.parametrize("count", [1, 20])
-def test_copies_made_in_inference_mode_are_ordinary(count):
+def test_copies_made_in_inference_mode_are_not_inference_tensors(count):
     with torch.inference_mode():
         copies = sanitize([A * 2] * (count - 1) + [range(2)])
         assert torch.is_inference_mode_enabled()
@@ -142,7 +142,7 @@ def test_device_moves_every_leaf(copy):
     assert [leaf.device.type for leaf in flatten(plain)] == ["meta"] * 5
 
 
-def test_a_range_goes_beside_the_first_tensor():
+def test_a_range_gets_the_device_of_the_first_tensor():
     output = {"rows": range(2), "inner": Record([A.to("meta")]), "last": A}
     assert sanitize(output)["rows"].is_meta
     assert sanitize(output, keep="rows")["rows"].is_meta

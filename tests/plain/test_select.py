@@ -32,7 +32,7 @@ def test_selection(options, expected):
     assert_same(sanitize(OUTPUT, **options), expected)
 
 
-def test_what_is_excluded_is_never_visited():
+def test_an_excluded_value_is_never_visited():
     class Costly:
         pass
 
@@ -67,7 +67,7 @@ def test_each_spelling_names_the_cache(name):
         ("loss.0", "'loss' is a Tensor, which has no fields"),
     ],
 )
-def test_an_absent_keep_path_lists_what_is_there(path, message):
+def test_an_absent_keep_path_lists_the_alternatives(path, message):
     with pytest.raises(outsan.OutsanError, match=message):
         sanitize(OUTPUT, keep=path)
 

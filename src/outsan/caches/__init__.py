@@ -1,4 +1,4 @@
-"""Caches: recognising them, reading them into the legacy tuple, and rebuilding them from it."""
+"""Recognises caches, converts them to the legacy tuple, and rebuilds them from it."""
 
 from outsan.caches.detect import CACHE_FIELD, CACHE_SPELLINGS, cache_fields, is_cache
 from outsan.caches.reading import read, to_legacy

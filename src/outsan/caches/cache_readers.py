@@ -1,7 +1,7 @@
 """Readers for whole caches, each chosen by an attribute that the cache has.
 
-A reader claims the attributes that it knows and returns the parts in them, one dict a layer. Where several
-apply, as to Jamba's keys and states, their parts are merged.
+A reader claims the attributes that it knows and returns the parts in them, one dict per layer. If several
+apply, as for Jamba's keys and states, their parts are merged.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from outsan.caches.entries import Parts
 from outsan.caches.inventory import Inventory
 from outsan.caches.layer_readers import LAYER_READERS, tokens_counted
 
-# The attributes in which model-local caches keep one part of every layer.
+# Columns: the attributes in which a model's own cache class keeps one part of every layer.
 COLUMNS = {
     "conv_states": "conv",  # Mamba, Jamba and their relatives
     "conv_cache": "conv",  # Lfm2
@@ -52,12 +52,12 @@ def offload_targets(cache: Inventory) -> list[storage.Device]:
 
 def _layer_objects(cache: Inventory) -> list[Parts]:
     held = cache.claim("layers")
-    # Streaming audio models keep theirs by name, in the order in which they run.
+    # Streaming audio models keep their layers in a dict, in the order in which they run.
     objects = held.values() if isinstance(held, dict) else held
     layers, uncounted, devices = [], [], []
     for index, owner in enumerate(objects):
         if not hasattr(owner, "__dict__") or isinstance(owner, torch.Tensor):
-            raise cache.refusal(f"has a {type(owner).__name__} in `layers`, where a layer object belongs")
+            raise cache.refusal(f"has a {type(owner).__name__} in `layers`, instead of a layer object")
         layer = Inventory(owner, f"Layer {index} of {cache.place}, a {type(owner).__name__},")
         parts = {name: part for reader in LAYER_READERS for name, part in reader(layer).items()}
         layer.close()
@@ -71,7 +71,7 @@ def _layer_objects(cache: Inventory) -> list[Parts]:
         for parts, device in zip(layers, devices, strict=True):
             if parts:
                 storage.fetch(parts, device)
-    # On 4.54 and 4.55, quantizing and offloading are the work of a separate object.
+    # On 4.54 and 4.55, quantizing and offloading are done by a separate object.
     if cache.peek("cache_processor") is not None:
         processor = Inventory(cache.claim("cache_processor"), f"The processor of {cache.place}")
         _dequantize(layers, processor, "_quantized_keys", "_quantized_values")
@@ -100,11 +100,11 @@ def _dequantize(layers: list[Parts], holder: Inventory, keys: str, values: str) 
 
 
 def _fetch(layers: list[Parts], holder: Inventory) -> None:
-    # A dynamic cache notes where each layer came from, and puts off reordering beams until a layer is back.
+    # OffloadedCache records each layer's device, and delays reordering beams until the layer is back there.
     if "original_device" in holder:
         for parts, device in zip(layers, holder.peek("original_device"), strict=False):
             storage.fetch(parts, device, holder.claim("beam_idx"))
-    # A static one has two spare layers on the device, into which it copies the others in turn.
+    # OffloadedStaticCache has two spare layers on the device, into which it copies the others in turn.
     for prefix in ("_device", "device"):
         spare, _ = holder.claim(f"{prefix}_key_cache"), holder.claim(f"{prefix}_value_cache")
         for parts in layers if spare else ():
@@ -130,7 +130,7 @@ def _split_conv(cache: Inventory) -> list[Parts]:
 
 def _reformer(cache: Inventory) -> list[Parts]:
     states, buckets = cache.claim("states_cache"), cache.claim("buckets_cache")
-    # A layer without buckets appends a placeholder at every step, so that list outgrows the layers.
+    # A layer without buckets appends a placeholder at every step, so that list can be too long.
     layers = [storage.filled(hidden=s, buckets=b) for s, b in zip_longest(states, buckets)]
     return layers[: len(states)] + [parts for parts in layers[len(states) :] if parts]
 

@@ -1,4 +1,4 @@
-"""Recognising a cache, by value or by the name of its field, without importing transformers."""
+"""Recognises a cache, by value or by the name of its field, without importing transformers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from outsan import registry
 
 CACHE_FIELD = "past_key_values"
-# Recurrent models said `cache_params`. In 5.27 every model says `cache`.
+# Recurrent models used to name the field `cache_params`. In 5.27 every model names it `cache`.
 CACHE_SPELLINGS = (CACHE_FIELD, "cache", "cache_params")
 
 # Fields that hold a tuple cache on some version: Mimi's, Moshi's and CSM's second decoder, and Reformer's.
@@ -30,7 +30,7 @@ _SIGNATURES = (
 
 
 def is_cache(value: object) -> bool:
-    """Whether `value` is a cache object. A tuple or list cache is not: only its field's name tells."""
+    """Whether `value` is a cache object. A tuple or list is known as a cache only by its field's name."""
     cls = type(value)
     registration = registry.lookup(cls)
     if registration is not None:
@@ -42,7 +42,7 @@ def is_cache(value: object) -> bool:
         return False
     if any(_defines_caches(base.__module__) for base in named):
         return True
-    # A cache is dropped without a word, so elsewhere a name alone is not enough.
+    # Caches are dropped silently, so outside transformers the name of the class is not enough.
     attributes = vars(value) if any("__dict__" in vars(base) for base in cls.__mro__) else {}
     return hasattr(cls, "get_seq_length") or any(
         all(name in attributes for name in signature) for signature in _SIGNATURES

@@ -13,7 +13,7 @@ import torch
 
 from outsan.errors import UnsupportedCacheError
 
-# What one layer holds, by name. A part is a tensor, or a tuple or dict of tensors.
+# The contents of one layer, by name. Each of these parts is a tensor, or a tuple or dict of tensors.
 Parts = dict[str, Any]
 
 ATTENTION = ("key", "value")
@@ -47,7 +47,7 @@ def _names_of(values: tuple[Any, ...]) -> tuple[str, ...] | None:
         return None
     if len(values) in (0, 2, 4) and all(value.ndim == 4 for value in values):
         return (ATTENTION + CROSS_ATTENTION)[: len(values)]
-    # The two kinds of pair are told apart by the first tensor: (batch, channels, kernel) for a convolution.
+    # The first tensor distinguishes the two kinds of pair: a `conv` is (batch, channels, kernel).
     if len(values) == 2 and values[0].ndim == 3:
         return RECURRENT
     return None

@@ -1,4 +1,4 @@
-"""What the installed transformers takes as a model's cache, judged by what the model's module defines."""
+"""Finds which form of cache a model accepts, from the names that the model's module defines."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def decoder_config(config: Any) -> Any:
 
 
 class Family:
-    """The code that will receive the cache. For a config with no model in sight, that is generic code."""
+    """The modeling code that will receive the cache. If none is found, a generic cache is assumed."""
 
     def __init__(self, config: Any) -> None:
         self.config = decoder_config(config)
@@ -36,20 +36,20 @@ class Family:
 
     @property
     def local_class(self) -> type | None:
-        """The class of a model that has a cache of its own, as recurrent and mixed ones did up to 5.0."""
+        """The model's own cache class, if it has one, as recurrent and mixed models did up to 5.0."""
         for name, value in self._names.items():
             if not (isinstance(value, type) and name.endswith("Cache")):
                 continue
             # MambaCache was among the generic classes on 4.47 and 4.52.
             generic = value.__module__ == "transformers.cache_utils" and name != "MambaCache"
-            # Also named so: DeepSeek-V4's layer objects on 5.13, and the caches of audio convolutions.
+            # These names also end in "Cache": DeepSeek-V4's layers on 5.13, and the padding of audio models.
             if not (generic or hasattr(value, "lazy_initialization") or "Padding" in name):
                 return value
         return None
 
     @property
     def preallocated_class(self) -> type | None:
-        """Up to 4.52, Gemma2 and its like leave their window to the cache, and a dynamic one ignores it."""
+        """Up to 4.52, Gemma2 and similar models rely on a preallocated cache to apply their window."""
         if any(name in self._names for name in _WINDOW_MASKS):
             return None
         if not str(getattr(self.config, "cache_implementation", None)).startswith("hybrid"):
@@ -61,9 +61,9 @@ class Family:
 
     @property
     def masks_its_window(self) -> bool:
-        """Whether attention provably never looks at a token that has left the window.
+        """Whether attention is certain to ignore a token that has left the window.
 
-        Models that know neither the mask builders nor SlidingWindowCache look one token further back, or
+        Models that use neither the mask builders nor SlidingWindowCache look one token further back, or
         ignore the window, depending on the attention kernel.
         """
         return any(name in self._names for name in (*_WINDOW_MASKS, "SlidingWindowCache"))
@@ -84,7 +84,7 @@ def _takes_objects(module: ModuleType | None) -> bool:
     if module is None:
         return True
     names = vars(module)
-    # Up to 4.53 a model says so itself. Later, all do but the few that import no cache class.
+    # Up to 4.53 a model has a flag for it. Later, all take objects unless they import no cache class.
     flags = [getattr(cls, "_supports_cache_class", None) for cls in names.values() if isinstance(cls, type)]
     if any(flag is not None for flag in flags):
         return any(flags)

@@ -1,4 +1,4 @@
-"""Checking a legacy cache against a model's config, and working out how many tokens it has seen."""
+"""Checks a legacy cache against a model's config, and works out how many tokens it has seen."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _setting(config: Any, *names: str) -> Any:
 
 
 def layer_kinds(config: Any) -> list[str]:
-    """One word a layer, in the terms of `config.layer_types`, which older configs lack."""
+    """The kind of each layer, in the terms of `config.layer_types`, which older configs lack."""
     kinds = _setting(config, "layer_types", "layers_block_type")
     if kinds:
         return list(kinds)
@@ -63,7 +63,7 @@ def window(config: Any, kind: str, index: int) -> int | None:
 
 
 def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
-    """`layers`, as many as the model has. Raises if one is missing or has the wrong kind or shape."""
+    """`layers`, padded or cut to the model's number. Raises if one is missing or does not fit."""
     kinds = layer_kinds(config)
     for index in range(len(kinds), len(layers)):
         if layers[index]:
@@ -88,7 +88,7 @@ def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
 
 
 def image_layers(config: Any) -> list[int]:
-    """Mllama's layers whose keys are those of the image, if there is one, and not of the tokens."""
+    """Mllama's cross-attention layers, which cache the keys of the image, if any, and not of the tokens."""
     return list(_setting(config, "cross_attention_layers") or ())
 
 
@@ -106,7 +106,7 @@ def _check_kind(index: int, parts: Parts, kind: str, optional: bool) -> None:
 
 
 def _check_recurrence(index: int, parts: Parts, kind: str, config: Any) -> None:
-    """A model takes a missing state for zeros, and a convolution's for the kernel that it finds."""
+    """A model would silently use zeros for a missing state, and accept a convolution state of any size."""
     kernel = _setting(config, "conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim")
     if kernel is None or kind == "conv" or not ("conv" in parts or "state" in parts):
         return
@@ -158,13 +158,13 @@ def tokens_seen(layers: list[Parts], config: Any, length: int | None) -> int:
         if ("key" in parts or "prefix_key" in parts) and index not in image_layers(config)
     }
     if length is None:
-        # A layer that has slid holds its window, or one token less, however many it has seen.
+        # A full sliding layer holds its window, or one token less, however many it has seen.
         whole = [prefix + n for n, prefix, size in held.values() if size is None or n not in (size - 1, size)]
         whole += [parts["hidden"].shape[1] for parts in layers if "hidden" in parts]
         if not whole and any(layers):
             raise OutsanValueError(
-                "No layer of this cache provably holds every token, so it does not tell how many the model "
-                "has seen. Pass length=, counting padding."
+                "No layer of this cache is certain to hold every token, so the number that the model has "
+                "seen is unknown. Pass length=, counting padding."
             )
         length = max(whole, default=0)
     if length and not any(layers):

@@ -1,4 +1,4 @@
-"""Keeping account of a cache's attributes, so that no tensor is left behind unnoticed."""
+"""Tracks which of a cache's attributes were read, so that no tensor is silently left out."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import torch
 
 from outsan.errors import UnsupportedCacheError
 
-# Tensors that say nothing about the past that the rest of the cache does not.
+# Tensors that can be ignored, because they add no information to the rest of the cache.
 _BOOKKEEPING = frozenset(
     {
-        # Sizes and counters, kept as tensors for the sake of torch.compile.
+        # Sizes and counters, kept as tensors for torch.compile.
         "_sliding_window_tensor",
         "cumulative_length",
         "cumulative_length_linear",
@@ -35,7 +35,7 @@ _BOOKKEEPING = frozenset(
         "keys_history",
         "recurrent_states_history",
         "values_history",
-        # Gemma3n hands keys from one layer to another here, anew in every forward (4.56 to 5.0).
+        # Gemma3n passes keys between layers here, and refills it in every forward (4.56 to 5.0).
         "shared_layers",
     }
 )
@@ -57,7 +57,7 @@ _INERT = (
 class Inventory:
     """The attributes of a cache, or of a part of one, and which of them a reader has claimed.
 
-    They come from `vars()`, as several of a cache's properties warn when they are read.
+    They come from `vars()`, because several of a cache's properties warn when they are read.
     """
 
     def __init__(self, owner: Any, place: str) -> None:
@@ -65,7 +65,7 @@ class Inventory:
         self.place = place
         self._attributes = dict(getattr(owner, "__dict__", {}))
         self._claimed: set[str] = set()
-        # `Cache` is an nn.Module on 4.47, among others, and StaticCache's buffers are its lists over again.
+        # `Cache` is an nn.Module on 4.47, among others, and StaticCache's buffers duplicate its lists.
         for group in ("_buffers", "_modules", "_parameters"):
             for name, member in self._attributes.pop(group, {}).items():
                 if not re.fullmatch(r"(key|value)_cache_\d+", name):
@@ -79,12 +79,12 @@ class Inventory:
         return self._attributes.get(name)
 
     def claim(self, name: str) -> Any:
-        """The attribute, or `None`. The caller answers for the tensors in it."""
+        """The attribute, or `None`. The caller becomes responsible for the tensors in it."""
         self._claimed.add(name)
         return self._attributes.get(name)
 
     def close(self) -> None:
-        """Raise if an attribute that nobody claimed holds a tensor."""
+        """Raise if an attribute that no reader claimed holds a tensor."""
         left = [
             f"`{name}`"
             for name, value in self._attributes.items()

@@ -42,7 +42,7 @@ def _attention(layer: Inventory) -> Parts:
         value = storage.dequantized(layer.owner, layer.claim("_quantized_values"), value, order)
     window = layer.peek("sliding_window")
     if layer.peek("record_past") and window and "max_cache_len" not in layer and not storage.is_empty(key):
-        # While recording, a layer outgrows its window, and could pass for one that holds every token.
+        # While recording, a layer grows past its window, and would look as if it held every token.
         key, value = key[..., 1 - window :, :], value[..., 1 - window :, :]
     return storage.pair(_written(layer, key), _written(layer, value))
 
@@ -55,7 +55,7 @@ def _recurrent(layer: Inventory) -> Parts:
 
     convs, recurrent = states("conv_states"), states("recurrent_states")
     if layer.peek("record_past") and "conv_kernel_size" in layer:
-        # While recording, a convolution's state is all of its input. Negative padding cuts.
+        # While recording, a convolution's state is all of its input. Negative padding trims it.
         convs = [
             conv if conv is None else torch.nn.functional.pad(conv, (kernel - conv.shape[-1], 0))
             for conv, kernel in zip(convs, states("conv_kernel_size"), strict=True)
@@ -75,7 +75,7 @@ def _one_or_several(states: list[Any]) -> Any:
 def _compressed(layer: Inventory) -> Parts:
     streams = dict(layer.claim("compressed_states") or {})
     if "max_cache_len" in layer:
-        # The layer does not know how many tokens make a row, so its count of tokens is no help.
+        # The layer does not know how many tokens make a row, so its token count cannot be used.
         streams = {name: rows[:, : storage.written_rows(rows)] for name, rows in streams.items()}
     return storage.filled(compressed=streams, tail=dict(layer.claim("compression_tails") or {}))
 
@@ -92,7 +92,7 @@ def _index(layer: Inventory) -> Parts:
 
 
 def _prefix(layer: Inventory) -> Parts:
-    """UnlimitedOCR keeps the whole prompt beside a window of what follows it."""
+    """UnlimitedOCR keeps the whole prompt as well as a window of the tokens after it."""
     count = layer.peek("prefill_cumulative_length")
     key, value = layer.claim("prefill_keys"), layer.claim("prefill_values")
     if "prefill_keys" in layer:

@@ -1,4 +1,4 @@
-"""From a cache object to the legacy tuple."""
+"""Converts a cache object to the legacy tuple."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from outsan.errors import OutsanValueError, UnsupportedCacheError
 
 
 def to_legacy(cache: Any, *, detach: bool = True) -> tuple[Any, ...]:
-    """Copy what a cache holds into a tuple with one entry a layer.
+    """Copy the contents of a cache into a tuple with one entry per layer.
 
     An entry is `(key, value)`, each `(batch, heads, tokens, dim)`; `(key, value, cross_key, cross_value)`;
     `(conv, state)`; `()` for a layer that holds nothing; or, for any other layer, a dict by name. Only
-    written tokens are there, oldest first and dequantized, and later generation does not change them.
+    written tokens are included, oldest first and dequantized. Later generation does not change them.
 
     Args:
         cache: A cache of any supported version of transformers, or of a class registered with `cache=True`.
@@ -52,7 +52,7 @@ def read(cache: Any) -> tuple[Any, ...]:
     if not isinstance(legacy, (tuple, list)):
         raise UnsupportedCacheError(
             f"The converter for {type(cache).__name__} returned a {type(legacy).__name__}. "
-            "With cache=True it must return a tuple with one entry a layer."
+            "With cache=True it must return a tuple with one entry per layer."
         )
     return tuple(legacy)
 
@@ -62,14 +62,14 @@ def _layers(owner: Any) -> list[Parts]:
     storage.synchronize(offload_targets(cache))
     found = [reader(cache) for attribute, reader in CACHE_READERS.items() if attribute in cache]
     if "self_attention_cache" in cache:
-        cross = _half(cache, "cross_attention_cache")
+        cross = _inner_layers(cache, "cross_attention_cache")
         # On 4.54 and 4.55 the pair has an unused layer of its own, which must not count as one.
         found = [layers for layers in found if any(layers)]
-        found.append(_half(cache, "self_attention_cache"))
+        found.append(_inner_layers(cache, "self_attention_cache"))
         found.append([{f"cross_{name}": part for name, part in parts.items()} for parts in cross])
     cache.close()
     if not found:
-        raise cache.refusal("has none of the attributes in which outsan knows a cache to keep its tensors")
+        raise cache.refusal("has none of the attributes in which outsan looks for the tensors of a cache")
 
     layers = []
     for index, shares in enumerate(zip_longest(*found, fillvalue={})):
@@ -80,8 +80,8 @@ def _layers(owner: Any) -> list[Parts]:
     return layers
 
 
-def _half(cache: Inventory, attribute: str) -> list[Parts]:
-    """One of an encoder-decoder's two caches, which may be of a registered class."""
+def _inner_layers(cache: Inventory, attribute: str) -> list[Parts]:
+    """The layers of one of an encoder-decoder's two caches, which may be of a registered class."""
     layers = []
     for entry in read(cache.claim(attribute)):
         parts = entries.unpack(entry)

@@ -1,4 +1,4 @@
-"""From the legacy tuple to what the installed version takes as a model's cache."""
+"""Converts the legacy tuple to the form of cache that a model accepts on the installed version."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def from_legacy(
     length: int | None = None,
     max_length: int | None = None,
 ) -> Any:
-    """Rebuild a cache from which the model goes on decoding, in the form that the installed version takes.
+    """Rebuild a cache from which the model can continue, in the form that the installed version takes.
 
     The result shares no memory with `legacy`, and is on the same devices. Gradients flow through it to
     `legacy`, and under `torch.export` the number of tokens stays dynamic.
@@ -41,8 +41,8 @@ def from_legacy(
         legacy: What `to_legacy` returned, on this version of transformers or another.
         config: The config of the model that made the cache.
         length: The number of tokens that the model has seen, padding included. It may be left out if some
-            layer provably holds them all.
-        max_length: The most tokens that the cache must hold, those to come included. Required where the model
+            layer is certain to hold them all.
+        max_length: The most tokens that the cache must hold, including future ones. Required if the model
             needs a preallocated cache, and otherwise ignored.
 
     Raises:
@@ -88,7 +88,7 @@ def _count(name: str, value: Any) -> Any:
 
 def _refusal(config: Any, cause: str) -> UnsupportedCacheError:
     return UnsupportedCacheError(
-        f"The cache of this {config.model_type} model cannot be rebuilt, as {cause}. "
+        f"The cache of this {config.model_type} model cannot be rebuilt, because {cause}. "
         "Run the model on the earlier tokens again instead."
     )
 
@@ -125,9 +125,9 @@ def _build(family: Family, config: Any, layers: list[Parts], length: int, max_le
         if max_length is None or max_length < length:
             raise OutsanValueError(
                 f"On this version of transformers, {family.config.model_type} needs a preallocated cache. "
-                f"Pass max_length=: the {length} tokens seen and all those to come."
+                f"Pass max_length=: the {length} tokens seen plus all future ones."
             )
-        # One slot more, as up to 4.49 a layer starts to slide when its last slot is written.
+        # One extra slot, because up to 4.49 a layer starts to slide when its last slot is written.
         cache = writers.construct(
             family.preallocated_class, family.config, layers, max_cache_len=max_length + 1
         )
@@ -173,7 +173,7 @@ def _dynamic(family: Family, layers: list[Parts], length: int) -> Any:
 
 
 def _untrimmed(family: Family, parts: Parts, length: int, index: int = -1) -> Parts:
-    """`parts` for a cache that takes the number of its keys for the number of tokens seen."""
+    """`parts` padded to `length` tokens, for a cache that counts the tokens seen by its number of keys."""
     if "key" not in parts or parts["key"].shape[2] == length or index in fit.image_layers(family.config):
         return parts
     if not family.masks_its_window:
@@ -184,7 +184,7 @@ def _untrimmed(family: Family, parts: Parts, length: int, index: int = -1) -> Pa
 
 
 def _check_nothing_is_lost(cache: Any, layers: list[Parts]) -> None:
-    """Read the new cache back: a part that found no place, or a place left empty, changes the logits."""
+    """Read the new cache back, because a part that was not stored, or is missing, changes the logits."""
     nothing: Parts = {}
     for index, (entry, given) in enumerate(zip_longest(read(cache), layers, fillvalue=nothing)):
         kept = entries.unpack(entry) or {}

@@ -1,4 +1,4 @@
-"""Undoing the ways in which a cache stores tensors: placeholders, preallocation, quantization, offloading."""
+"""Undoes a cache's ways of storing tensors: placeholders, preallocation, quantization and offloading."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ def is_empty(slot: Any) -> bool:
 
 
 def filled(**slots: Any) -> Parts:
-    """Those of `slots` that hold something."""
+    """The `slots` that are not empty."""
     return {name: slot for name, slot in slots.items() if not is_empty(slot)}
 
 
 def pair(key: Any, value: Any) -> Parts:
-    """Keys and values, which come together or not at all."""
+    """The key and value as parts, or no parts if both are empty."""
     return {} if is_empty(key) and is_empty(value) else {"key": key, "value": value}
 
 
 def written_rows(tensor: torch.Tensor) -> int:
     """How far a preallocated tensor has been written along its last dimension but one.
 
-    Upstream counts the nonzero rows of the first example, and so misses padding, whose keys can be zero.
+    transformers counts the nonzero rows of the first example, and so misses padding, whose keys can be zero.
     """
     rows = tensor.detach().any(dim=-1).flatten(end_dim=-2).any(dim=0).nonzero()
     return int(rows[-1]) + 1 if len(rows) else 0
@@ -41,7 +41,7 @@ def written_rows(tensor: torch.Tensor) -> int:
 def trim_uncounted(layers: list[Parts]) -> None:
     """Cut preallocated layers that keep no count of their tokens (up to 5.0) to what was written."""
     rows = [max(written_rows(parts["key"]), written_rows(parts["value"])) for parts in layers]
-    # Trailing padding can be zero in the first layer, but has attended to something by the second.
+    # Trailing padding can be zero in the first layer, but attention makes it nonzero in the second.
     seen = max(rows, default=0)
     for parts, written in zip(layers, rows, strict=True):
         key, value = parts.pop("key"), parts.pop("value")

@@ -1,4 +1,4 @@
-"""Filling each kind of cache object with the parts of its layers."""
+"""Fills each kind of cache object with the parts of its layers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def left_padded(tensor: torch.Tensor, tokens: int) -> torch.Tensor:
 
 
 def construct(cls: type, config: Any, layers: list[Parts], **more: Any) -> Any:
-    """An empty cache of class `cls`. Every class has its own subset of the arguments, and its own names."""
+    """An empty cache of class `cls`. Each class takes different arguments, under different names."""
     tensors = [tensor for tensor in tensors_in(layers) if tensor.is_floating_point()]
     first = tensors[0]
     offered = {
@@ -115,7 +115,7 @@ def write_local(cache: Any, layers: list[Parts], length: int) -> None:
 
 
 def _place(column: Any, index: int, part: Any, name: str) -> None:
-    # MiniMax's list grows as the layers run, with [] for those that attend.
+    # MiniMax's list grows as the layers run, with [] for attention layers.
     if isinstance(column, list) and index == len(column):
         column.append([])
     if part is None:
@@ -131,7 +131,7 @@ def _place(column: Any, index: int, part: Any, name: str) -> None:
 def write_preallocated(cache: Any, layers: list[Parts], length: int) -> None:
     """Fill a HybridCache or a HybridChunkedCache, of 4.42 to 4.52."""
     for index, parts in enumerate(layers):
-        # The chunked one allocates a layer when it is first used, and counts its tokens.
+        # HybridChunkedCache allocates a layer when it is first used, and counts its tokens.
         if hasattr(cache, "initialise_cache_layer"):
             cache.initialise_cache_layer(index, parts["key"])
             cache.cumulative_length[index] = length
