@@ -1,4 +1,4 @@
-"""Fine-tunes pretrained distilgpt2 with LoRA for a few steps, and evaluates it. Downloads about 350 MB."""
+"""Fine-tunes pretrained distilgpt2 with LoRA on five sentences. Downloads about 350 MB."""
 
 import tempfile
 
@@ -39,6 +39,7 @@ with tempfile.TemporaryDirectory() as folder:
         per_device_eval_batch_size=2,
         label_names=["labels"],
         save_strategy="no",
+        use_cpu=True,
         report_to=[],
         disable_tqdm=True,
     )
@@ -53,9 +54,11 @@ with tempfile.TemporaryDirectory() as folder:
     )
     # `keep` makes the predictions the logits alone, whatever else this version returns.
     outsan.patch(trainer, keep="logits")
+    trainer.remove_callback(transformers.PrinterCallback)
     before = trainer.evaluate()
     trainer.train()
     after = trainer.evaluate()
 
 for name, metrics in (("Before", before), ("After", after)):
-    print(f"{name} training. Accuracy on {metrics['eval_rows']} rows: {metrics['eval_accuracy']:.2f}")
+    rows, score = metrics["eval_rows"], metrics["eval_accuracy"]
+    print(f"{name} training, {score:.0%} of next tokens are right in the {rows} training sentences.")

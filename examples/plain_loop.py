@@ -1,14 +1,11 @@
-"""Collects ragged outputs in a loop of your own."""
+"""Collects the outputs of batches of different lengths in your own loop."""
 
 import torch
-import transformers
 
 import outsan
+from outsan.testing import tiny_model
 
-config = transformers.GPT2Config(
-    vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
-)
-model = transformers.GPT2LMHeadModel(config).eval()
+model = tiny_model("llama", vocab_size=32)
 
 collector = outsan.Collector()
 with torch.no_grad():

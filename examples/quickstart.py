@@ -1,5 +1,9 @@
-"""Stock evaluation fails on a model that returns its cache; one line cures it. Nothing is downloaded."""
+"""The plain Trainer crashes when it first evaluates a model that returns its cache. One line fixes that.
 
+A small language model learns to count: after 7 comes 8. This takes seconds on a CPU and downloads nothing.
+"""
+
+import random
 import tempfile
 
 import torch
@@ -7,39 +11,63 @@ import transformers
 
 import outsan
 
+NUMBERS = 50
+
 
 class Model(torch.nn.Module):
-    """Any module of your own round a language model."""
+    """A language model inside a module of your own, as when you add a head or a loss."""
 
     def __init__(self):
         super().__init__()
-        config = transformers.GPT2Config(
-            vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
-        )
-        self.language_model = transformers.GPT2LMHeadModel(config)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+        self.llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=NUMBERS, **sizes))
 
     def forward(self, input_ids, labels):
-        return self.language_model(input_ids, labels=labels, use_cache=True)
+        return self.llama(input_ids, labels=labels)
+
+
+def collate(examples):
+    rows = [torch.tensor(example["input_ids"]) for example in examples]
+    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
+    return {"input_ids": labels.clamp(min=0), "labels": labels}
 
 
 def accuracy(evaluation):
     guesses, labels = evaluation.predictions[:, :-1].argmax(-1), evaluation.label_ids[:, 1:]
-    return {"accuracy": (guesses == labels)[labels != -100].mean(), "rows": len(labels)}
+    return {"accuracy": (guesses == labels)[labels != -100].mean()}
 
 
-data = [{"input_ids": list(range(length)), "labels": list(range(length))} for length in (3, 7, 5)]
-with tempfile.TemporaryDirectory() as folder:
+class PrintAccuracy(transformers.TrainerCallback):
+    def on_evaluate(self, args, state, control, metrics, **_):
+        print(f"  step {state.global_step:2}: {metrics['eval_accuracy']:4.0%} of next numbers are right")
+
+
+def build_trainer(folder):
+    transformers.set_seed(0)
+    data = [
+        {"input_ids": list(range(start, start + n))} for n in range(2, 12) for start in range(NUMBERS - n)
+    ]
+    random.shuffle(data)
     args = transformers.TrainingArguments(
-        folder, per_device_eval_batch_size=1, use_cpu=True, report_to=[], disable_tqdm=True
+        folder, max_steps=20, learning_rate=2e-3, use_cpu=True, report_to=[], disable_tqdm=True
     )
-    trainer = transformers.Trainer(Model(), args, eval_dataset=data, compute_metrics=accuracy)
+    args.set_evaluate("steps", steps=5, delay=0).set_save("no")
+    trainer = transformers.Trainer(
+        Model(), args, collate, data[100:], data[:100], compute_metrics=accuracy, callbacks=[PrintAccuracy]
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
 
+
+with tempfile.TemporaryDirectory() as folder:
+    print("The plain Trainer:")
+    trainer = build_trainer(folder)
     try:
-        trainer.evaluate()
+        trainer.train()
     except (TypeError, AttributeError, RuntimeError) as error:
-        print(f"Stock fails. {type(error).__name__}: {error}\n")
+        print(f"  step {trainer.state.global_step:2}: {type(error).__name__}: {str(error).split('. ')[0]}")
 
-    outsan.patch(trainer)
-    metrics = trainer.evaluate()
-    rows, score = metrics["eval_rows"], metrics["eval_accuracy"]
-    print(f"\nPatched, it evaluates {rows} rows to an accuracy of {score:.2f}.")
+    print(f"After outsan.patch, on 100 held-out sequences (guessing gets {1 / NUMBERS:.0%}):")
+    trainer = build_trainer(folder)
+    outsan.patch(trainer, keep="logits")
+    trainer.train()
