@@ -1,120 +1,153 @@
 """outsan as a new user gets it: installed outside the checkout. `nox -s package` runs this."""
 
-import os
 import re
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-import torch
 
-ROOT = Path(__file__).parents[2]
-ON_THE_CPU = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo"}
-SANITIZE = """
+from tests.package.environments import ROOT, Environment
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```$", README, re.MULTILINE | re.DOTALL)
+# This block runs the whole test suite, so .ci/run runs it instead.
+TEST_COMMAND = "pip install nox uv && nox -s tests\n"
+SHELL_BLOCKS = [code for language, code in BLOCKS if language == "sh" and code != TEST_COMMAND]
+
+WITHOUT_TRANSFORMERS = """
 import importlib.util, pathlib, sys, torch, outsan
 assert not any(importlib.util.find_spec(name) for name in ("transformers", "accelerate"))
 assert pathlib.Path(outsan.__file__).is_relative_to(sys.prefix)
 assert pathlib.Path(outsan.__file__).with_name("py.typed").exists()
-print(outsan.sanitize({"a": torch.ones(1, requires_grad=True), "none": None, "rows": range(2)}))
+collector = outsan.Collector()
+collector.add({"a": torch.ones(1, requires_grad=True), "none": None, "rows": range(2)})
+print(outsan.sanitize(collector.result()))
+"""
+WORKING_SCRIPT = """
+import torch, transformers
+
+config = transformers.BertConfig(
+    vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+)
+data = [{"input_ids": [1, 2, 3 + row], "labels": row % 2} for row in range(8)]
+args = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, report_to=[])
+model = transformers.BertForSequenceClassification(config)
+transformers.Trainer(model, args, train_dataset=data, eval_dataset=data).train()
 """
 
 
-def run(*command, cwd, **environment):
-    done = subprocess.run(command, cwd=cwd, env=os.environ | environment, text=True, capture_output=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def assert_the_quickstart_succeeded(printed):
+    plain, patched = printed.split("The plain Trainer:")[1].split("After outsan.patch")
+    assert "TypeError: Unsupported types" in plain
+    scores = [int(score) for score in re.findall(r"(\d+)% of next numbers", patched)]
+    assert scores[0] < scores[-1] == 100
 
 
-def environment_with(folder, requirement):
-    """The scripts folder of a new environment that has the shared torch and `requirement`."""
-    run("uv", "venv", "--python", sys.executable, "venv", cwd=folder)
-    [packages] = folder.glob("venv/lib/*/site-packages")
-    (packages / "shared-torch.pth").write_text(f"{Path(torch.__file__).parent.parent}\n")
-    (folder / "excludes.txt").write_text("torch\n")
-    run("uv", "pip", "install", "--python", "venv", "--excludes", "excludes.txt", requirement, cwd=folder)
-    return folder / "venv" / "bin"
+def test_a_wheel_and_a_git_url_install_the_same(install):
+    def installed(source):
+        packages = install(source).packages
+        files = [*packages.glob("outsan/**/*"), *packages.glob("outsan-*/METADATA")]
+        files += packages.glob("outsan-*/entry_points.txt")
+        return {f.relative_to(packages): f.read_bytes() for f in files if f.is_file() and f.suffix != ".pyc"}
 
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
-    run("uv", "build", "--out-dir", folder, cwd=ROOT)  # By way of the source distribution.
-    return next(folder.glob("*.whl"))
-
-
-@pytest.fixture(scope="module")
-def scripts(tmp_path_factory, wheel):
-    return environment_with(tmp_path_factory.mktemp("user"), f"outsan[examples] @ {wheel.as_uri()}")
+    assert len(installed("wheel")) > 50
+    assert installed("git") == installed("wheel")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_torch_is_all_that_it_needs(tmp_path, wheel, source):
-    scripts = environment_with(tmp_path, wheel if source == "wheel" else f"outsan @ git+{ROOT.as_uri()}")
-    assert (
-        run(scripts / "python", "-c", SANITIZE, cwd=tmp_path)
-        == "{'a': tensor([1.]), 'rows': tensor([0, 1])}\n"
-    )
-    assert "check" in run(scripts / "outsan", "--help", cwd=tmp_path)
+def test_the_core_needs_only_torch(install, source):
+    printed = install(source).run("python", "-c", WITHOUT_TRANSFORMERS).stdout
+    assert printed == "{'a': tensor([1.]), 'rows': tensor([0, 1])}\n"
+    assert "check" in install(source).run("outsan", "--help").stdout
 
 
+def test_no_block_of_the_readme_is_left_out():
+    assert {language for language, _ in BLOCKS} == {"python", "sh"}
+    assert ("sh", TEST_COMMAND) in BLOCKS
+
+
+def test_the_python_blocks_of_the_readme(user):
+    code = "\n".join(code for language, code in BLOCKS if language == "python")
+    done = user.run("python", "-c", code)
+    assert done.stderr == ""
+    shown = re.findall(r"print\(.*\)  # (.*)", code)
+    assert shown
+    assert all(text in done.stdout for text in shown), done.stdout
+
+
+@pytest.mark.parametrize("block", SHELL_BLOCKS, ids=lambda block: block.split()[-1])
+def test_a_shell_block_of_the_readme(user, clone, block):
+    # pip only resolves here. Otherwise it would replace the outsan that is being tested.
+    dry_run = 'pip() { command pip "$@" --dry-run --quiet; }\n'
+    done = user.run("sh", "-ec", dry_run + block, cwd=clone)
+    assert done.stderr == ""
+    if "quickstart" in block:
+        assert_the_quickstart_succeeded(done.stdout)
+
+
+def test_every_subcommand_accepts_a_working_script(user):
+    subcommands = re.search(r"\{(.+?)\}", user.run("outsan", "--help").stdout)[1].split(",")
+    assert {"check", "run"} <= set(subcommands)
+    (user.folder / "train.py").write_text(WORKING_SCRIPT)
+    for subcommand in subcommands:
+        assert user.run("outsan", subcommand, "train.py").stdout
+
+
+@pytest.mark.slow
+def test_the_readmes_installation_with_pip(tmp_path, clone):
+    done = Environment(tmp_path, "pip").run("sh", "-ec", SHELL_BLOCKS[0], cwd=clone)
+    assert_the_quickstart_succeeded(done.stdout)
+
+
+@pytest.mark.slow
+def test_the_testing_extra_is_enough_for_a_detection_loss_and_the_strategies(install):
+    code = """
+from outsan.testing import example_batch, strategies, tiny_model
+model = tiny_model("yolos", "detection")
+print(model(**example_batch(model)).loss.isfinite().item(), callable(strategies.outputs))
+"""
+    assert install("wheel", "testing").run("python", "-c", code).stdout == "True True\n"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("example", "expected"),
+    ("example", "extra", "expected"),
     [
-        ("quickstart", ["Stock fails. TypeError: Unsupported types", "Patched, it evaluates 3 rows"]),
-        ("plain_loop", ["Tensor [6, 7, 32]"]),
-        pytest.param("lora_distilgpt2", ["Accuracy on 5 rows"], marks=pytest.mark.hub),
+        ("plain_loop", "trainer", "Tensor [6, 7, 32]"),
+        pytest.param("lora_distilgpt2", "examples", "in the 5 training sentences", marks=pytest.mark.hub),
     ],
 )
-def test_an_example(scripts, tmp_path, example, expected):
-    printed = run(scripts / "python", ROOT / "examples" / f"{example}.py", cwd=tmp_path)
-    assert all(text in printed for text in expected), printed
+def test_an_example(install, example, extra, expected):
+    assert expected in install("wheel", extra).run("python", ROOT / "examples" / f"{example}.py").stdout
 
 
-def test_the_readmes_first_command(tmp_path):
-    command = re.search(r"```sh\n(.*)\n```", (ROOT / "README.md").read_text())[1]
-    scripts = environment_with(tmp_path, "pip")
-    run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
-    printed = run("sh", "-c", command, cwd=tmp_path / "clone", PATH=f"{scripts}:{os.environ['PATH']}")
-    assert "Stock fails" in printed
-    assert "Patched, it evaluates 3 rows" in printed
-
-
-@pytest.mark.parametrize(
-    "command", re.findall(r"^\$ (?!nox)(.*)", (ROOT / "docs" / "gate.md").read_text(), re.MULTILINE)
-)
-def test_a_command_of_the_manual(scripts, tmp_path, command):
-    # Its first evaluation fails, unless the command has patched the trainer.
-    (tmp_path / "train.py").write_text((ROOT / "examples" / "quickstart.py").read_text())
-    path = f"{scripts}:{os.environ['PATH']}"
-    command = command.replace("torchrun", "python -m torch.distributed.run --master-addr 127.0.0.1")
-    printed = run("sh", "-c", f"{command}; echo status $?", cwd=tmp_path, PATH=path, **ON_THE_CPU)
-    if "outsan check" in command:
-        assert "error unsupported-output at past_key_values" in printed
-        assert printed.endswith("status 1\n")
-    else:
-        assert "Stock fails" not in printed
-        assert "Patched, it evaluates 3 rows" in printed
-        assert printed.endswith("status 0\n")
-
-
-def test_the_example_for_accelerate_launch(scripts, tmp_path):
+@pytest.mark.slow
+def test_the_example_for_accelerate_launch(install):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
+        port = probe.getsockname()[1]
     # --multi_gpu is accelerate's way to start ranks without MPI. The environment keeps them on the CPU.
-    launch = [
-        "launch",
-        "--multi_gpu",
-        "--num_processes",
-        "2",
-        "--main_process_ip",
-        "127.0.0.1",
-        "--main_process_port",
-        port,
-    ]
-    printed = run(
-        scripts / "accelerate", *launch, ROOT / "examples" / "accelerate_loop.py", cwd=tmp_path, **ON_THE_CPU
+    launch = f"launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
+    done = install("wheel", "trainer").run(
+        "accelerate", *launch.split(), ROOT / "examples/accelerate_loop.py"
     )
-    assert "2 ranks gave logits of shape [5, 7, 32]" in printed
+    assert "2 ranks gave logits of shape [5, 7, 32]" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    re.findall(
+        r"^\$ (.*outsan (?:check|run) .*)", (ROOT / "docs/gate.md").read_text(encoding="utf-8"), re.MULTILINE
+    ),
+)
+def test_a_command_of_the_manual(install, tmp_path, command):
+    # The quickstart's first trainer fails, unless the command has patched it.
+    (tmp_path / "train.py").write_text((ROOT / "examples" / "quickstart.py").read_text())
+    command = command.replace("torchrun", "python -m torch.distributed.run --master-addr 127.0.0.1")
+    checks = "outsan check" in command
+    printed = install("wheel", "trainer").run("sh", "-c", command, cwd=tmp_path, status=int(checks)).stdout
+    if checks:
+        assert "error unsupported-output at past_key_values" in printed
+    else:
+        assert "TypeError" not in printed
+        assert "% of next numbers" in printed.split("After outsan.patch")[0]
