@@ -1,0 +1,230 @@
+"""Running a target in one environment after another. This process does not import torch."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from outsan.versions.environments import BuildError, Environment
+from outsan.versions.releases import between, numbers, pins
+from outsan.versions.results import Matrix, Result
+
+# twin: save a tiny model. record: run the baseline. compare: run as the baseline did.
+# control: make the baseline's data again, to learn which of its fields are random.
+Role = Literal["twin", "record", "compare", "control"]
+# A version of transformers to build an environment for, or the interpreter of one that exists.
+Choice = str | Path
+
+_ASK_VERSIONS = """
+from importlib.metadata import distributions
+for name in "transformers", "accelerate":
+    print(next((each.version for each in distributions(name=name)), ""))
+"""
+_LOG_LINES = 40
+
+
+@dataclass(frozen=True)
+class Job:
+    """What each environment is to run. `folder` is private to this run, and holds the baseline's record."""
+
+    target: str
+    folder: str
+    is_script: bool = False
+    arguments: list[str] = field(default_factory=list)
+    tiny: bool = False
+    trust_remote_code: bool = False
+
+
+class Runner:
+    """Runs a job. `worker` is the module that does so inside an environment, given a role and the job."""
+
+    def __init__(
+        self,
+        job: Job,
+        worker: str,
+        *,
+        packages: Sequence[str],
+        seconds: float,
+        say: Callable[[str], None],
+        verbose: bool = False,
+    ) -> None:
+        self._job, self._worker, self._packages = job, worker, packages
+        self._seconds, self._say, self._verbose = seconds, say, verbose
+        self._folder = Path(job.folder)
+        self._entered: dict[Choice, Result] = {}
+        self._random_fields: list[str] | None = None
+        # Each environment imports this copy, so nothing is installed and no other package comes with it.
+        shutil.copytree(Path(__file__).parents[1], self._folder / "path" / "outsan")
+
+    def run(self, choices: Sequence[Choice], *, bisect: bool = False) -> Matrix:
+        """Compare each choice with the first."""
+        self._save_twin(choices)
+        self._baseline = baseline = self._work("record", choices[0])
+        if baseline.reason:
+            baseline.verdict = "unknown"
+            reason = "the baseline did not run"
+            others = [Result(self._version(choice), reason=reason) for choice in choices[1:]]
+            return Matrix(self._job.target, [baseline, *others], [])
+        baseline.decide()
+        self._baseline_choice = choices[0]
+        results = [baseline, *map(self._compare, choices[1:])]
+        changes = [self._bisect(*ends, results) for ends in _nearest_changes(results)] if bisect else []
+        return Matrix(self._job.target, results, changes)
+
+    def _save_twin(self, choices: Sequence[Choice]) -> None:
+        """Let the oldest release that can save the tiny model, as releases do not read newer configs."""
+        job = self._job
+        if job.is_script or (not job.tiny and ("/" in job.target or Path(job.target).is_dir())):
+            return
+        versions = {choice: numbers(self._version(choice)) for choice in choices}
+        for choice in sorted(choices, key=versions.__getitem__):
+            if versions[choice] >= versions[choices[0]] or not self._work("twin", choice).reason:
+                return
+
+    def _compare(self, choice: Choice) -> Result:
+        result = self._work("compare", choice)
+        if result.verdict == "unknown":
+            return result
+        if any(each.kind == "data" for each in result.differences):
+            self._excuse_random_data(result)
+        known = {each["code"] for each in self._baseline.findings if each["severity"] == "error"}
+        new = [each for each in result.findings if each["severity"] == "error" and each["code"] not in known]
+        if new and not result.reason:
+            result.reason = f"check finds {new[0]['code']}: {new[0]['message']}"
+        result.decide()
+        return result
+
+    def _excuse_random_data(self, result: Result) -> None:
+        if self._random_fields is None:
+            self._random_fields = [
+                each.path for each in self._work("control", self._baseline_choice).differences
+            ]
+        random = [
+            each for each in result.differences if each.kind == "data" and each.path in self._random_fields
+        ]
+        if random:
+            result.differences = [each for each in result.differences if each not in random]
+            fields = ", ".join(each.path for each in random)
+            result.notes.append(f"These fields change from run to run, so they are not compared: {fields}.")
+
+    def _bisect(self, same: Result, other: Result, results: list[Result]) -> tuple[Result, Result]:
+        candidates = between(same.transformers, other.transformers)
+        while candidates:
+            middle = len(candidates) // 2
+            results.append(result := self._compare(candidates[middle]))
+            if result.verdict == "unknown":
+                del candidates[middle]
+            elif result.verdict == "same":
+                same, candidates = result, candidates[middle + 1 :]
+            else:
+                other, candidates = result, candidates[:middle]
+        return same, other
+
+    def _version(self, choice: Choice) -> str:
+        """The version of transformers, as far as it is known without building anything."""
+        if isinstance(choice, Path):
+            return self._enter(choice).transformers
+        return pins(choice)[0].removeprefix("transformers==").removesuffix(".*")
+
+    def _enter(self, choice: Choice) -> Result:
+        """A result with the environment's interpreter and versions, or with why it is unusable."""
+        if choice not in self._entered:
+            result = self._entered[choice] = Result(
+                "?" if isinstance(choice, Path) else self._version(choice)
+            )
+            try:
+                result.python = os.fspath(choice if isinstance(choice, Path) else self._build(choice))
+                # -c would put the current folder on the path.
+                asking = [result.python, "-c", "import sys; del sys.path[0]" + _ASK_VERSIONS]
+                answer = subprocess.check_output(asking, stdin=subprocess.DEVNULL, text=True, timeout=60)
+                found, result.accelerate = answer.splitlines()[-2:]
+                if not found:
+                    raise BuildError("transformers is not installed there")
+                if isinstance(choice, str) and not f"{found}.".startswith(f"{result.transformers}."):
+                    raise BuildError(
+                        f"it imports transformers {found}. Look at PYTHONPATH and uv's overrides"
+                    )
+                result.transformers = found
+            except (BuildError, OSError, ValueError, subprocess.SubprocessError) as error:
+                detail = (
+                    "it does not run as Python"
+                    if isinstance(error, ValueError | subprocess.SubprocessError)
+                    else error
+                )
+                result.reason = f"no usable environment for {choice}: {detail}"
+        return Result.from_dict(self._entered[choice].to_dict())
+
+    def _build(self, version: str) -> Path:
+        environment = Environment(version, self._packages)
+        if not environment.is_built:
+            self._say(f"{self._version(version)}: building the environment")
+            environment.build()
+        return environment.python
+
+    def _work(self, role: Role, choice: Choice) -> Result:
+        entered = self._enter(choice)
+        if entered.reason:
+            return entered
+        doing = {"twin": "saving a tiny model", "record": "running the baseline", "compare": "comparing"}
+        self._say(
+            f"{entered.transformers}: {doing.get(role, 'making the data again, to see if it is random')}"
+        )
+        answer, log = self._folder / "result.json", self._folder / "log.txt"
+        answer.write_text(json.dumps(entered.to_dict()))
+        ending = self._execute([entered.python, "-m", self._worker, role, json.dumps(asdict(self._job))], log)
+        result = Result.from_dict(json.loads(answer.read_text()))
+        if result == entered:  # The worker never wrote.
+            result.verdict, result.reason = "fails", ending
+        lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
+        for line in lines if self._verbose else ():
+            self._say(f"  | {line}")
+        if result.reason:
+            result.log = "\n".join(lines[-_LOG_LINES:])
+        return result
+
+    def _execute(self, command: list[str], log: Path) -> str:
+        """Run the worker, leave none of its processes behind, and say how it ended."""
+        path = os.pathsep.join(filter(None, [os.fspath(self._folder / "path"), os.environ.get("PYTHONPATH")]))
+        # Scripts number their labels in the order of a set.
+        variables = (
+            {"PYTHONHASHSEED": "0"} | dict(os.environ) | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
+        )
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=variables,
+                start_new_session=True,
+            )
+        try:
+            status = process.wait(self._seconds)
+        except subprocess.TimeoutExpired:
+            return f"no result after {self._seconds:g} seconds; if it is only slow, raise --timeout"
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                process.kill() if os.name == "nt" else os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        return (
+            f"killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
+        )
+
+
+def _nearest_changes(results: list[Result]) -> list[tuple[Result, Result]]:
+    """On each side of the baseline, the nearest result that is not the same, after the last one that is."""
+    baseline, *others = [result for result in results if result.verdict != "unknown"]
+    own = numbers(baseline.transformers)
+    others.sort(key=lambda result: numbers(result.transformers))
+    older = [result for result in reversed(others) if numbers(result.transformers) < own]
+    newer = [result for result in others if numbers(result.transformers) > own]
+    sides = (zip([baseline, *side], side, strict=False) for side in (older, newer))
+    return [pair for side in sides if (pair := next((p for p in side if p[1].verdict != "same"), None))]
