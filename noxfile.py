@@ -5,6 +5,8 @@ from pathlib import Path
 
 import nox
 
+# The sessions read the table of releases from the source. That imports nothing but the standard library.
+sys.path.insert(0, str(Path(__file__).parent / "src"))
 sys.path.insert(0, str(Path(__file__).parent))
 import matrix.cache_sessions
 import matrix.gate  # noqa: F401
@@ -27,7 +29,7 @@ DOWNSTREAM = {
 def tests(session):
     """Run the test suite on the newest transformers."""
     install(session, NEWEST.torch, *NEWEST.pins, *NEWEST.also)
-    session.run("pytest", *session.posargs or ["-n", "2"])
+    session.run("pytest", *session.posargs or ["-n", "2", "-m", "not slow"])
 
 
 @nox.session

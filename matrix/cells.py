@@ -7,6 +7,8 @@ from pathlib import Path
 
 import nox
 
+from outsan.versions import pins
+
 ROOT = Path(__file__).parent.parent
 TABLE = ROOT / "matrix" / "cells.toml"
 
@@ -26,14 +28,14 @@ class Cell:
         return [f"{package}=={getattr(self, package)}" for package in ("transformers", "accelerate", "peft")]
 
 
-def read_releases():
-    """For each release of transformers, the accelerate to install beside it."""
-    return nox.project.load_toml(TABLE)["releases"]
-
-
 def read_cells():
     data = nox.project.load_toml(TABLE)
-    return {name: Cell(name, **data["defaults"] | fields) for name, fields in data["cells"].items()}
+    cells = {}
+    for name, fields in data["cells"].items():
+        _, accelerate, *others = pins(fields["transformers"])
+        defaults = data["defaults"] | {"accelerate": accelerate.removeprefix("accelerate==")}
+        cells[name] = Cell(name, **defaults | fields | {"also": [*others, *fields.get("also", ())]})
+    return cells
 
 
 def _ask(python, expression):
@@ -60,4 +62,6 @@ def install(session, torch, *requirements):
     link_torch(session, torch)
     excludes = Path(session.create_tmp(), "excludes.txt")
     excludes.write_text("torch\n")
-    session.install("-q", "--excludes", os.fspath(excludes), "--group", "test", "-e", ".", *requirements)
+    session.install(
+        "-q", "--excludes", excludes.absolute().as_uri(), "--group", "test", "-e", ".", *requirements
+    )

@@ -1,4 +1,7 @@
-"""`nox -s gate -- TARGET`: on which versions does a model or a script pass `outsan check`?"""
+"""`nox -s gate -- TARGET`: on which versions does a model or a script pass `outsan check`?
+
+Unlike `outsan matrix`, it compares no numbers, and it also varies Python, torch and accelerate.
+"""
 
 import argparse
 import json
@@ -8,6 +11,7 @@ import nox
 
 from matrix.cells import install
 from matrix.sessions import CELLS, in_each_cell
+from outsan.versions import environments
 
 # What each cell found. The sessions share nox's process.
 _outcomes = {}
@@ -26,7 +30,16 @@ def gate(session, cell):
 
     session.notify("gate_table")
     _outcomes[cell.name] = ("unknown", "the cell could not be installed")
-    install(session, cell.torch, *cell.pins, *cell.also, *options.packages)
+    requirements = [*cell.pins, *cell.also]
+    install(session, cell.torch, *requirements)
+    if options.packages:
+        try:
+            environment = Path(session.virtualenv.location)
+            environments.install(
+                environment, requirements, options.packages, cell.transformers, shared=["torch"]
+            )
+        except environments.BuildError as error:
+            session.error(str(error))
     _outcomes[cell.name] = ("unknown", "the target could not be checked; see the log above")
     report = Path(session.create_tmp(), "report.json").resolve()
     command = ["outsan", "check", *arguments, "--format=json", *session.posargs[split:]]

@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 FOLDER = Path(__file__).parent.parent / "build" / "matrix"
+DRIFT = FOLDER.with_name("drift")
 
 
 def load(name):

@@ -3,10 +3,14 @@
 import nox
 
 from matrix import results, support
-from matrix.cells import ROOT, install, read_cells, read_releases
+from matrix.cells import ROOT, install, read_cells
+from outsan.versions import pins
+from outsan.versions import releases as table
 
 CELLS = read_cells()
-RELEASES = read_releases()
+RELEASES = [release.transformers for release in table.RELEASES]
+# The versions of transformers that the cells have, from the oldest to the newest.
+VERSIONS = sorted({cell.transformers for cell in CELLS.values()}, key=table.numbers)
 
 in_each_cell = nox.parametrize(
     "python,cell", [nox.param(cell.python, cell, id=name) for name, cell in CELLS.items()]
@@ -42,21 +46,27 @@ def sweep(session, cell):
 def releases(session):
     """Run a smoke test on every minor release of transformers, or on those named."""
     if unknown := set(session.posargs) - set(RELEASES):
-        session.error(f"Not among the releases in cells.toml: {', '.join(sorted(unknown))}")
+        session.error(f"Not in the table of releases: {', '.join(sorted(unknown))}")
     failed = []
     for release in session.posargs or RELEASES:
-        pins = [f"transformers=={release}", f"accelerate=={RELEASES[release]}"]
-        # transformers took up NumPy 2 in 4.43, and accelerate in 0.34.
-        numpy = "numpy<2" if RELEASES[release] < "0.34" else "numpy>=2"
+        transformers, accelerate, *numpy = pins(release)
+        exact = [transformers, accelerate]
         try:
             # One environment serves them all, so that what they share is installed and compiled once.
             # Exactly: an old release imports optional packages that a newer one left behind, and fails.
-            install(session, CELLS["newest"].torch, "--exact", *pins, numpy)
-            session.run("python", "-m", "matrix.sweep", f"release-{release}", "smoke", "--expect", *pins)
+            install(session, CELLS["newest"].torch, "--exact", *exact, *numpy or ["numpy>=2"])
+            session.run("python", "-m", "matrix.sweep", f"release-{release}", "smoke", "--expect", *exact)
         except nox.command.CommandFailed:
             failed.append(release)
     if failed:
-        session.error(f"Red on transformers {', '.join(failed)}.")
+        session.error(f"Failed on transformers {', '.join(failed)}.")
+
+
+@nox.session
+def drift(session):
+    """Compare every architecture between neighbouring versions, and write docs/drift.md."""
+    install(session, CELLS["newest"].torch, "uv", "packaging")
+    session.run("python", "-m", "matrix.drift", *session.posargs, "--versions", *VERSIONS)
 
 
 @nox.session(reuse_venv=False)

@@ -14,6 +14,10 @@ settings.register_profile(
     max_examples=50,
     suppress_health_check=list(HealthCheck),
 )
+# The weekly workflow passes --hypothesis-profile=fresh. A failure prints what reproduces it.
+settings.register_profile(
+    "fresh", settings.get_profile("outsan"), derandomize=False, max_examples=200, print_blob=True
+)
 settings.load_profile("outsan")
 
 # The models are tiny, and the ranks of a process group share the machine.

@@ -33,3 +33,14 @@ jobs:
     uses: ./.github/workflows/nox.yml
     with:
       session: ${{ matrix.session }}
+
+  systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest]
+    uses: ./.github/workflows/nox.yml
+    with:
+      session: tests
+      os: ${{ matrix.os }}
+      arguments: -n auto

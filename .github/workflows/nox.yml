@@ -10,6 +10,13 @@ on:
       python:
         type: string
         default: "3.11"
+      os:
+        type: string
+        default: ubuntu-latest
+      markers:
+        description: The tests to select, as for pytest's -m
+        type: string
+        default: not slow
       arguments:
         description: For the session, split at spaces
         type: string
@@ -21,9 +28,14 @@ permissions:
 jobs:
   nox:
     name: ${{ inputs.session }}
-    runs-on: ubuntu-latest
+    runs-on: ${{ inputs.os }}
     timeout-minutes: 90
+    defaults:
+      run:
+        shell: bash
     env:
+      PYTHONUTF8: "1"
+      PYTEST_ADDOPTS: -m "${{ inputs.markers }}"
       OMP_NUM_THREADS: "1"
       # Optional. An index of CPU builds saves gigabytes of CUDA libraries.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
@@ -45,6 +57,11 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
-          name: results-${{ inputs.session }}
+          name: results-${{ inputs.session }}-${{ inputs.os }}
           path: build/matrix
           if-no-files-found: ignore
+      - uses: actions/upload-artifact@v4
+        if: ${{ inputs.session == 'drift' }}
+        with:
+          name: drift-page
+          path: docs/drift.md

@@ -19,6 +19,27 @@ jobs:
     with:
       session: releases
 
+  # Every test, the slow ones included, with new random examples.
+  slow:
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [tests, matrix(4.47), integrations, package]
+    uses: ./.github/workflows/nox.yml
+    with:
+      session: ${{ matrix.session }}
+      markers: ""
+      arguments: --hypothesis-profile=fresh
+
+  long:
+    strategy:
+      fail-fast: false
+      matrix:
+        session: [drift, cache_crossing]
+    uses: ./.github/workflows/nox.yml
+    with:
+      session: ${{ matrix.session }}
+
   upstream:
     uses: ./.github/workflows/nox.yml
     with:
@@ -36,6 +57,7 @@ jobs:
           persist-credentials: false
       - uses: actions/download-artifact@v5
         with:
+          pattern: results-*
           path: build/matrix
           merge-multiple: true
       - run: |

@@ -1,13 +1,15 @@
 import os
 import signal
+import sys
 import time
 
 import pytest
 
+pytest.importorskip("resource", reason="the sweep forks, and limits memory")
 from matrix.isolation import Lost, isolated
 
 pytestmark = [
-    pytest.mark.skipif(not hasattr(os, "fork"), reason="the sweep forks"),
+    pytest.mark.newest,
     pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning"),
 ]
 
@@ -28,6 +30,7 @@ def test_a_hang_is_cut_short():
         isolated(time.sleep, 600, seconds=0.1)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_memory_is_limited():
     with pytest.raises(Lost, match="exit status 1"):
         isolated(lambda: len(bytes(9 << 30)))

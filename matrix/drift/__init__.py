@@ -1,0 +1,1 @@
+"""The comparison of every architecture between neighbouring versions, which docs/drift.md reports."""
