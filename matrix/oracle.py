@@ -1,11 +1,18 @@
 """What results should be, worked out from a model's own outputs. It shares no code with outsan."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 CACHE_FIELDS = {"past_key_values", "cache", "cache_params", "mems", "state", "past_buckets_states"}
+
+# outsan measures how a value divides among examples. Here that is declared, from reading the models' source.
+# These lists have one entry per example or image: detection labels, and what vision towers split by image.
+BY_EXAMPLE = re.compile(r"labels|.*\.(pooler_output|deepstack_features\.\d+)|image_outputs\.attentions\.\d+")
+# By model type, the values that have their examples along dimension 1.
+ALONG_ONE = {}
 
 
 class Wrong(AssertionError):
@@ -25,27 +32,31 @@ def leaves(value, path=""):
     return [leaf for key, item in items for leaf in leaves(item, f"{path}.{key}" if path else str(key))]
 
 
-def joined(batches, rows, count=None):
-    """The first `count` batches of so many `rows` as one, padded with -100 in every later dimension.
-
-    Not all may have as many rows, or a sequence of layers could pass for one of examples.
-    """
-    assert len(set(rows)) > 1
+def joined(batches, model_type, path=""):
+    """The batches as one, padded with -100 in every dimension but that of the examples."""
     first = batches[0]
+
+    def below(key):
+        return joined([batch[key] for batch in batches], model_type, f"{path}.{key}".lstrip("."))
+
     if isinstance(first, Mapping):
-        keys = [key for key in first if key not in CACHE_FIELDS]
-        return {key: joined([batch[key] for batch in batches], rows, count) for key in keys}
+        return {key: below(key) for key in first if key not in CACHE_FIELDS}
     if isinstance(first, (tuple, list)):
-        if list(map(len, batches)) == rows:  # An item for each example, such as detection labels.
-            return [item for batch in batches[:count] for item in batch]
-        return [joined(same, rows, count) for same in zip(*batches, strict=True)]
-    arrays = [np.atleast_1d(array) for _, array in leaves(batches[:count])]
+        if BY_EXAMPLE.fullmatch(path):
+            return [item for batch in batches for item in batch]
+        assert len(set(map(len, batches))) == 1, (
+            f"{path} changes its length, but is not declared in BY_EXAMPLE"
+        )
+        return [below(position) for position in range(len(first))]
+    axis = int(bool(re.fullmatch(ALONG_ONE.get(model_type, "$^"), path)))
+    arrays = [np.atleast_1d(array).swapaxes(0, axis) for _, array in leaves(batches)]
     if not arrays:
         return None
     shape = np.max([array.shape for array in arrays], axis=0)
     fill = 0 if arrays[0].dtype.kind in "bu" else -100
     widths = ([(0, 0), *((0, more) for more in (shape - array.shape)[1:])] for array in arrays)
-    return np.concatenate([np.pad(*pair, constant_values=fill) for pair in zip(arrays, widths, strict=True)])
+    padded = [np.pad(*pair, constant_values=fill) for pair in zip(arrays, widths, strict=True)]
+    return np.concatenate(padded).swapaxes(0, axis)
 
 
 def _difference(found, expected):

@@ -12,9 +12,9 @@ import transformers
 
 import outsan
 from matrix import oracle, resuming
+from matrix.models import sensitive_model
 from outsan.testing import assert_plain, example_batch, tiny_model
 from outsan.testing.configs import parts
-from tests.caches.decoding import sensitive_model
 
 # Five rows in batches of two. The lengths lie on both sides of a tiny model's sliding window.
 ROWS, LENGTHS = [2, 2, 1], [5, 8, 3]
@@ -163,7 +163,9 @@ def predict(model, batches, with_check, with_cache=False):
     def compare(trainer, assertion, count=None):
         result = trainer.predict(trainer.eval_dataset[: sum(ROWS[:count])])
         for found, expected in ((result.predictions, fields), (result.label_ids, labels)):
-            assertion(oracle.leaves(found), oracle.leaves(oracle.joined(expected, ROWS, count)))
+            assertion(
+                oracle.leaves(found), oracle.leaves(oracle.joined(expected[:count], model.config.model_type))
+            )
 
     with _trainer(model, batches, with_cache) as trainer:
         if with_check:
@@ -199,7 +201,11 @@ def _trainer(model, batches, with_cache=False):
     """A trainer whose data are row numbers, which its collator turns into the ready batches."""
 
     def collate(rows):
-        return copy.deepcopy(batches[-1] if len(rows) == 1 else batches[min(rows) // 2 % 2])
+        # Rows that do not make up one of the ready batches come from shuffling, or from outsan's measuring.
+        ready = min(rows) // 2
+        if len(rows) == ROWS[ready]:
+            return copy.deepcopy(batches[ready])
+        return example_batch(model, rows=len(rows), length=LENGTHS[ready])
 
     use_cache = vars(model.config).get("use_cache")
     rows = list(range(sum(ROWS)))

@@ -75,7 +75,7 @@ def _stop(key):
 def _serve(rank, size, port, backend, pipe):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(size), RANK=str(rank))
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
-    if backend == "gloo":
+    if backend != "nccl":
         os.environ.update(GLOO_SOCKET_IFNAME="lo", ACCELERATE_USE_CPU="true", CUDA_VISIBLE_DEVICES="")
     else:
         torch.cuda.set_device(rank)

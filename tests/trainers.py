@@ -36,6 +36,18 @@ def has_argument(name):
     return name in transformers.TrainingArguments.__dataclass_fields__
 
 
+def grouped():
+    """The arguments that group by length, under the installed version's name."""
+    if has_argument("group_by_length"):
+        return {"group_by_length": True}
+    return {"train_sampling_strategy": "group_by_length"}
+
+
+def groups_evaluation():
+    trainer = make_trainer(llama(), args=grouped())
+    return "LengthGrouped" in type(trainer._get_eval_sampler(texts())).__name__
+
+
 def texts(lengths=LENGTHS, labels=True):
     generator = torch.Generator().manual_seed(0)
     rows = [torch.randint(3, 30, (length,), generator=generator) for length in lengths]

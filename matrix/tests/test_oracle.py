@@ -11,16 +11,16 @@ def test_batches_join_with_padding_and_without_caches():
         {"aux": 2.5, "x": (torch.zeros(1, 2, 1), None), "past_key_values": (torch.ones(1),)},
         {"aux": 3.5, "x": (torch.zeros(3, 9, 9), None), "past_key_values": (torch.ones(3),)},
     ]
-    assert {
-        path: array.tolist() for path, array in oracle.leaves(oracle.joined(batches, [1, 1, 3], count=2))
-    } == {
+    assert {path: array.tolist() for path, array in oracle.leaves(oracle.joined(batches[:2], "any"))} == {
         "aux": [1.5, 2.5],
         "x.0": [[[1, 1], [-100, -100]], [[0, -100], [0, -100]]],
     }
 
 
-def test_a_list_as_long_as_each_batch_holds_examples():
-    assert oracle.joined([{"labels": [1, 2]}, {"labels": [3]}], [2, 1]) == {"labels": [1, 2, 3]}
+def test_only_a_declared_list_holds_examples():
+    assert oracle.joined([{"labels": [1, 2]}, {"labels": [3]}], "any") == {"labels": [1, 2, 3]}
+    with pytest.raises(AssertionError, match="boxes changes its length"):
+        oracle.joined([{"boxes": [1, 2]}, {"boxes": [3]}], "any")
 
 
 @pytest.mark.parametrize(

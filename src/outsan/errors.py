@@ -14,7 +14,7 @@ class OutsanValueError(OutsanError, ValueError):
 
 
 class UnsupportedValueError(OutsanTypeError):
-    """A value has no form as a tensor."""
+    """A value cannot be converted to a tensor."""
 
 
 class UnsupportedCacheError(UnsupportedValueError):

@@ -59,3 +59,43 @@ def test_under_a_launcher(script, monkeypatch, launcher):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert [Path(f"rank {rank} of {ranks}").read_text() for rank in range(ranks)] == ["(7, 7, 7)"] * ranks
+
+
+@pytest.mark.parametrize(
+    ("flags", "printed"),
+    [
+        (["--keep", "logits"], "(7, 8, 32)"),
+        (["--keep", "logits", "--keep=hidden_states.-1"], "['logits', 'hidden_states.-1']"),
+        (["--drop", "hidden_states", "--drop", "past_key_values", "--spill", "new/folder"], "(7, 8, 32)"),
+    ],
+)
+def test_keep_drop_and_spill(script, capfd, flags, printed):
+    body = """
+        from tests.trainers import llama, make_trainer, texts
+        predictions = make_trainer(llama(output_hidden_states=True)).predict(texts()).predictions
+        print(getattr(predictions, "shape", None) or list(predictions))
+    """
+    assert main(["run", *flags, script(body)]) == 0
+    assert printed in capfd.readouterr().out
+    assert Path("new/folder").is_dir() == ("--spill" in flags)
+
+
+def test_the_exact_loss(script):
+    body = """
+        from tests.trainers import llama, make_trainer
+        sizes = [{"per_device_eval_batch_size": size} for size in (1, 3)]
+        one, three = (make_trainer(llama(), args=args).evaluate()["eval_loss"] for args in sizes)
+        assert abs(one - three) < 1e-6
+    """
+    with pytest.raises(AssertionError):
+        main(["run", script(body)])
+    assert main(["run", "--loss", "exact", script(body)]) == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [["--keep", "*"], ["--drop", ""], ["--loss", "mean"], ["--spill", "train.py"]]
+)
+def test_a_bad_option_is_refused_before_the_script_runs(script, flags):
+    with pytest.raises(SystemExit) as exit:
+        main(["run", *flags, script("sys.exit(7)")])
+    assert exit.value.code == 2

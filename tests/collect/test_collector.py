@@ -1,5 +1,7 @@
+import copy
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -257,3 +259,37 @@ def test_a_wrong_index(index, message):
 def test_bad_input(call, message):
     with pytest.raises(outsan.OutsanError, match=message):
         call()
+
+
+def test_padding_that_cannot_fit_names_the_value_and_loses_nothing():
+    collector = Collector()
+    for shape in ((1, 10**6, 1), (1, 1, 10**6)):
+        collector.add({"a": torch.ones(shape)})
+    with pytest.raises(outsan.OutsanError, match=r"'a' would have the shape \[2, 1000000, 1000000\].* TiB"):
+        collector.result()
+
+
+def test_packed_tokens_that_happen_to_divide_are_not_split_in_silence():
+    lengths, index = [(1, 3), (4, 2)], [(3, 0), (2, 1)]
+    tokens = [
+        torch.tensor(at).repeat_interleave(torch.tensor(n)) for at, n in zip(index, lengths, strict=True)
+    ]
+    packed, listed = Collector(), Collector(per_example="tokens")
+    for batch, counts, positions in zip(tokens, lengths, index, strict=True):
+        packed.add({"tokens": batch}, index=positions)
+        listed.add({"tokens": batch.split(counts)}, index=positions)
+    with pytest.warns(outsan.OutsanWarning, match="At 'tokens'.*wrong for packed tokens.*per_example"):
+        packed.result()
+    assert torch.cat(listed.result()["tokens"]).tolist() == [0, 0, 0, 1, 1, 2, 2, 2, 2, 3]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_collector_can_be_copied_and_pickled(spill, duplicate):
+    collector = Collector(spill=spill)
+    collector.add(A, index=[3, 2])
+    collector.result()
+    collector.add(A * 2, index=[1, 0])
+    other = duplicate(collector)
+    other.add(A * 3, index=[4, 5])
+    assert_same(other.result(), torch.cat([A * 2, A, A * 3]))
+    assert_same(collector.result(), torch.cat([A * 2, A]))

@@ -8,7 +8,7 @@ import torch
 
 import outsan
 from outsan.collect import joining, memory
-from outsan.collect.outline import Form
+from outsan.collect.record import Spec
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -81,5 +81,34 @@ def test_an_interrupt_in_the_middle_of_a_join_loses_nothing(tmp_path, monkeypatc
 
 def test_a_result_may_be_larger_than_memory():
     # Left to itself, Linux refuses a private mapping of this size. The pages are never touched.
-    with contextlib.closing(memory.Slab([Form((2**20, 2**20), torch.uint8)], None)) as slab:
-        assert slab.results[0][-1, -1] == 0
+    with contextlib.ExitStack() as cleanup:
+        [result] = (
+            memory.CopyOnWrite(2**40, None, cleanup).snapshot().views([Spec((2**20, 2**20), torch.uint8)])
+        )
+        assert result[-1, -1] == 0
+
+
+def test_a_limit_on_the_size_of_files_does_not_matter_without_spill():
+    with files_limited_to(8 << 20):
+        collector = filled(None, 34)
+        collector.result().zero_()
+        assert torch.equal(collector.result(), BATCH.repeat(34, 1))
+
+
+def test_the_callers_mapping_is_made_after_the_result_is_written(tmp_path, monkeypatch):
+    # On macOS a private mapping does not see later writes. A copy behaves the same way.
+    def copied(self):
+        return memory.Block(bytearray(self.block.buffer))
+
+    monkeypatch.setattr(memory.CopyOnWrite, "snapshot", copied)
+    assert torch.equal(filled(tmp_path, 6).result(), BATCH.repeat(6, 1))
+
+
+@pytest.mark.newest
+def test_many_small_batches_in_a_shuffled_order_need_no_objects_of_their_own(tmp_path):
+    positions = torch.randperm(40_000, generator=torch.Generator().manual_seed(0))
+    collector, before = outsan.Collector(spill=tmp_path), sys.getallocatedblocks()
+    for index in positions.view(-1, 4):
+        collector.add(index[:, None].expand(4, 5), index=index)
+    assert torch.equal(collector.result(), torch.arange(40_000)[:, None].expand(-1, 5))
+    assert sys.getallocatedblocks() - before < 5_000

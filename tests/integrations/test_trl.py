@@ -1,5 +1,8 @@
+import copy
+
 import datasets
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -11,6 +14,7 @@ from tests.integrations.words import sentences, tokenizer
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
 from tests.trainers import Seen, arguments, llama
+from tests.training.test_pretrained import PARAGRAPHS, distilgpt2, token_by_token
 
 # Before 1.0 these trainers return statistics of a batch or a pair, not the rows of both answers.
 RETURNS_ROWS = Version(trl.__version__).major >= 1
@@ -68,3 +72,39 @@ def test_on_two_ranks_the_repeated_pair_is_removed(kind):
     for result in run_on_ranks(2, predict, kind, 2):
         assert result.shape == expected.shape
         np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+def exact_loss_of_sft(batch_size, pretrained):
+    if pretrained:
+        model, texts = copy.deepcopy(distilgpt2()[0]), PARAGRAPHS
+        words = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+    else:
+        model, texts, words = (
+            llama(),
+            [text[: 20 + 4 * at] for at, text in enumerate(sentences(0))],
+            tokenizer(),
+        )
+    data = datasets.Dataset.from_dict({"text": texts})
+    options = {"bf16": False, "gradient_checkpointing": False, "remove_unused_columns": True}
+    args = arguments(trl.SFTConfig, per_device_eval_batch_size=batch_size, **options)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, r=1, lora_alpha=1)
+    trainer = trl.SFTTrainer(
+        model, args, train_dataset=data, eval_dataset=data, processing_class=words, peft_config=lora
+    )
+    found = outsan.patch(trainer, loss="exact").evaluate()["eval_loss"]
+    alone = [trainer.data_collator([example]) for example in trainer.eval_dataset]
+    terms = token_by_token(
+        trainer.model.eval(), [{name: batch[name][0] for name in batch} for batch in alone]
+    )
+    counted = [term[batch["labels"][0, 1:] != -100] for term, batch in zip(terms, alone, strict=True)]
+    return found, float(torch.cat(counted).mean())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "batch_size", "pretrained"),
+    [(1, 2, False), (2, 2, False), pytest.param(1, 4, True, marks=pytest.mark.hub)],
+)
+def test_the_exact_loss_of_sft_with_lora(ranks, batch_size, pretrained):
+    arguments = exact_loss_of_sft, batch_size, pretrained
+    for found, expected in run_on_ranks(2, *arguments) if ranks > 1 else [exact_loss_of_sft(*arguments[1:])]:
+        assert found == pytest.approx(expected, abs=1e-5)

@@ -420,6 +420,9 @@ def test_the_model_can_be_copied_after_an_evaluation():
         (lambda _: outsan.patch(transformers.Trainer.__new__(transformers.Trainer)), "end of __init__"),
         (lambda trainer: outsan.patch(trainer, keep=[]), "keep is empty"),
         (lambda trainer: outsan.patch(trainer, drop=3), "Pass strings"),
+        (lambda trainer: outsan.patch(trainer, per_example=[0]), "per_example takes a path"),
+        (lambda trainer: outsan.patch(trainer, pad=None), "Pass an integer"),
+        (lambda trainer: outsan.patch(trainer, loss=True), "'stock' or 'exact'"),
         (lambda trainer: outsan.patch(trainer, spill=__file__), "writable folder"),
     ],
 )

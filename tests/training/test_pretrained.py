@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 
@@ -8,8 +9,9 @@ import torch
 import transformers
 
 import outsan
+from tests.ranks import run_on_ranks
 from tests.same import assert_same
-from tests.trainers import make_trainer, run_directly, stack
+from tests.trainers import grouped, make_trainer, run_directly, stack
 from tests.training import models
 
 # The checkpoint's ResNet is timm's, which needs torchvision. transformers has it too, under other names.
@@ -55,3 +57,60 @@ def test_detr_hands_over_five_whole_label_dicts(tmp_path):
     assert_same(trainer.compute_metrics.last.label_ids, models.as_arrays(each["labels"] for each in data))
     direct = run_directly(trainer.model, data, models.collate_images)
     assert_same(trainer.compute_metrics.last.predictions, stack(output.pred_boxes for output in direct))
+
+
+SENTENCES = """The river rose overnight.
+By morning the lower fields were under water, and the road was closed.
+Nobody was hurt.
+A farmer moved his sheep to the hill behind the church.
+It rained again on Tuesday.
+The council met in the school, because its own hall had no power.
+They argued about the bridge.
+Repairs would cost more than the town had raised in three years.
+Still, they voted yes.
+Work began in May.
+Engineers found that the old piers stood on timber.
+Oak lasts when it stays wet.
+So the piers were kept.
+A new deck arrived by barge.
+Children were let out of class to watch.
+The bridge opened in October.""".splitlines()
+PARAGRAPHS = [" ".join(SENTENCES[start : start + 1 + start % 4]) for start in range(16)]
+
+
+@functools.cache
+def distilgpt2():
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    rows = [torch.tensor(tokenizer(text)["input_ids"]) for text in PARAGRAPHS]
+    data = [{"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids} for ids in rows]
+    return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval(), data
+
+
+def token_by_token(model, data):
+    with torch.no_grad():
+        logits = [model(each["input_ids"][None]).logits[0, :-1].double() for each in data]
+    pairs = zip(logits, data, strict=True)
+    return [-each.log_softmax(-1).gather(1, example["input_ids"][1:, None]) for each, example in pairs]
+
+
+def losses_of_distilgpt2(settings, loss="exact"):
+    model, data = distilgpt2()
+    arguments = [
+        {"per_device_eval_batch_size": size} | (grouped() if group else {}) for size, group in settings
+    ]
+    trainers = (make_trainer(model, data, args=args, compute_metrics=None) for args in arguments)
+    return [outsan.patch(trainer, loss=loss).evaluate()["eval_loss"] for trainer in trainers]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_exact_loss_of_distilgpt2(ranks):
+    expected = float(torch.cat(token_by_token(*distilgpt2())).mean())
+    assert losses_of_distilgpt2([(1, False)], "stock") != [pytest.approx(expected, abs=1e-2)]
+    settings = [(size, group) for size in (1, 4, 16) for group in (False, True)]
+    found = (
+        run_on_ranks(2, losses_of_distilgpt2, settings, timeout=280)
+        if ranks > 1
+        else [losses_of_distilgpt2(settings)]
+    )
+    assert found == [[pytest.approx(expected, abs=1e-5)] * 6] * ranks

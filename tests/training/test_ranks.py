@@ -13,7 +13,7 @@ import outsan
 from tests.collect.test_spill import files_limited_to
 from tests.ranks import run_on_ranks
 from tests.same import assert_same, flatten
-from tests.trainers import collate, has_argument, llama, make_trainer, texts
+from tests.trainers import collate, grouped, has_argument, llama, make_trainer, texts
 from tests.training import models
 from tests.training.test_same_as_stock import GENERATE, INPUTS, Stream
 
@@ -44,14 +44,6 @@ class OwnSampler(transformers.Trainer):
 
 def accelerator_config(**options):
     return {"accelerator_config": options} if has_argument("accelerator_config") else options
-
-
-def grouped():
-    return (
-        {"group_by_length": True}
-        if has_argument("group_by_length")
-        else {"train_sampling_strategy": "group_by_length"}
-    )
 
 
 # Rows have one length, or the repeats that fill a batch would change how far it is padded.

@@ -4,21 +4,40 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import outsan
+from outsan import paths
 from outsan.cli import script
 from outsan.cli.trainers import on_each_trainer
+from outsan.errors import OutsanError
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     run = commands.add_parser(
         "run",
-        usage="%(prog)s SCRIPT [-- script arguments]",
+        usage="%(prog)s [options] SCRIPT [-- script arguments]",
         help="run a script with every trainer patched",
         description="Run an unchanged script as if it called outsan.patch on every trainer that it makes.",
         allow_abbrev=False,
     )
     run.add_argument("target", metavar="SCRIPT")
+    run.add_argument(
+        "--keep",
+        action="append",
+        metavar="PATH",
+        help="predict this value of the model's output; if repeated, a dict of those by path",
+    )
+    run.add_argument(
+        "--drop", action="append", default=[], metavar="PATH", help="leave a value out; may be repeated"
+    )
+    run.add_argument("--spill", metavar="FOLDER", help="keep predictions on disk, in this folder")
+    run.add_argument(
+        "--loss",
+        choices=("stock", "exact"),
+        default="stock",
+        help="Trainer's mean of batch means (the default), or the mean over all counted labels",
+    )
     run.set_defaults(execute=_execute, refuse=run.error)
 
 
@@ -26,7 +45,20 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     """Run the script. Its own calls of `patch` come later than ours, so their options win."""
     if not Path(options.target).is_file():
         options.refuse(f"there is no script {options.target!r}")
+    try:
+        keep, drop = paths.parse(options.keep or (), "--keep"), paths.parse(options.drop, "--drop")
+        # Now, since the script may take minutes to make its trainer, and may change directory.
+        spill = None if options.spill is None else Path(options.spill).expanduser().absolute()
+        if spill is not None:
+            spill.mkdir(parents=True, exist_ok=True)
+    except (OutsanError, OSError) as error:
+        options.refuse(str(error))
+    chosen: dict[str, Any] = {
+        "keep": keep[0] if len(keep) == 1 else keep or None,
+        "drop": drop,
+        "spill": spill,
+    }
     # The lambda puts off importing torch until the script has set up its environment.
-    with on_each_trainer(lambda trainer: outsan.patch(trainer)):
+    with on_each_trainer(lambda trainer: outsan.patch(trainer, **chosen, loss=options.loss)):
         script.execute(Path(options.target), passed_on)
     return 0

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
 from outsan import paths
-from outsan.collect.joining import Join, allocate_beside, assemble
+from outsan.collect.exchange import join
 from outsan.collect.memory import Folder, parse_folder
-from outsan.collect.outline import Outline, dissect, locate, parse_index
 from outsan.collect.plan import Plan
-from outsan.collect.store import Store, require_one_pad
-from outsan.collect.transport import Ranks
-from outsan.errors import OutsanTypeError, OutsanValueError
-from outsan.paths import Paths
+from outsan.collect.ranks import Ranks
+from outsan.collect.record import BatchRecord
+from outsan.collect.store import Store
+from outsan.errors import OutsanTypeError, OutsanValueError, OutsanWarning
+from outsan.paths import Keys, Paths, place
 from outsan.plain.sanitize import sanitize
+from outsan.plain.select import Selection
 from outsan.plain.tensors import Device, parse_device
-from outsan.plain.tree import Plain
+from outsan.plain.tree import Plain, leaves
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -28,13 +29,13 @@ if TYPE_CHECKING:
 class Collector:
     """Joins batches of outputs, in linear time and about the memory of the result.
 
-    Leaves join along dimension 0 and are padded at the end of every other. A 0-d leaf gives one entry a
+    Leaves join along dimension 0 and are padded at the end of every other. A 0-d leaf gives one entry per
     batch. Differing dtypes are promoted to one that holds both exactly.
 
     Args:
         pad: The padding. It is 0 in a dtype that cannot hold this, such as bool.
         device: Where batches are kept and results are returned.
-        per_example: The path or paths of lists that hold one entry an example, such as detection labels.
+        per_example: The path or paths of lists with one entry per example, such as detection labels.
             They join as lists, unpadded.
         spill: A folder to keep the batches in. Results are then memory-mapped, and may exceed memory.
     """
@@ -52,7 +53,9 @@ class Collector:
         if spill is not None and device.type != "cpu":
             raise OutsanValueError(f"spill keeps results on disk, not on {device}. Pass only one of the two.")
         folder = None if spill is None else parse_folder(spill)
-        self._store = Store(pad=pad, device=device, folder=folder, stacking=device.type == "cpu")
+        self._store = Store(pad, device, folder)
+        # The first record of each kind. A batch that can be joined with these can be joined with all.
+        self._kinds: dict[object, BatchRecord] = {}
 
     def add(self, output: Any, *, index: Any = None) -> None:
         """Keep a sanitized copy of one batch. If this raises, the collector is as it was.
@@ -60,16 +63,22 @@ class Collector:
         Args:
             output: Anything that `sanitize` takes.
             index: The dataset position of each example. The result is then in dataset order, with each
-                position once. A leaf may have several rows an example, if they are adjacent.
+                position once. A leaf may have several rows per example, if they are adjacent and each
+                example of the batch has as many.
 
         Raises:
             StructureMismatchError: The batch cannot be joined with the earlier ones.
         """
-        self._store.add(*_dissect(output, self._per_example, None if index is None else parse_index(index)))
+        positions = None if index is None else _parse_index(index)
+        plain, kinds = sanitize(output, copy=False), dict(self._kinds)
+        self._store.add(
+            plain, positions, lists=_locate(plain, self._per_example), check=partial(_check, kinds)
+        )
+        self._kinds = kinds
 
     def result(self) -> Plain:
         """This process's batches, joined; `()` if there are none. Changing it changes no later result."""
-        return self._store.join()
+        return self._join(Ranks())
 
     def gather(self, group: ProcessGroup | None = None) -> Plain:
         """Every rank's batches, joined in rank order, or in dataset order given an index.
@@ -77,7 +86,24 @@ class Collector:
         Every rank of `group` must call this, but each may hold any number of batches. If one rank raises,
         all do. Without a process group, this is `result()`.
         """
-        return self._store.join(Ranks.of(group))
+        return self._join(Ranks.of(group))
+
+    def _join(self, ranks: Ranks) -> Plain:
+        def name(record: BatchRecord) -> str:
+            return f"batch {record.number}" + (f" of rank {record.rank}" if ranks.size > 1 else "")
+
+        def plan_for(records: list[BatchRecord]) -> Plan:
+            plan = Plan(records, name)
+            for keys in plan.uneven:
+                message = (
+                    f"At {place(keys)}, the number of rows per example differs between batches, and each "
+                    "batch was divided evenly among its index. That is wrong for packed tokens: add those as "
+                    "a list with one tensor per example, and name it in per_example."
+                )
+                warnings.warn(message, OutsanWarning, stacklevel=5)
+            return plan
+
+        return join(ranks, lambda: self._store, plan_for)
 
 
 def gather(
@@ -90,31 +116,50 @@ def gather(
     Raises:
         StructureMismatchError: The ranks' batches cannot be joined.
     """
-    ranks = Ranks.of(group)
-    tensors: list[Tensor] = []
 
-    def write() -> tuple[float, Outline]:
-        outline, tensors[:] = _dissect(output, paths.parse(per_example, "per_example"), None)
-        return _parse_pad(pad), outline
+    def hold() -> Store:
+        store, plain = Store(_parse_pad(pad), device=None), sanitize(output, copy=False)
+        store.add(plain, lists=_locate(plain, paths.parse(per_example, "per_example")))
+        return store
 
-    pads, outlines = zip(*ranks.agree(write), strict=True)
-    require_one_pad(pads)
-    plan = Plan(outlines, "rank {}".format)
-    with torch.inference_mode(False):
-        targets = allocate_beside(plan, ranks.rank, tensors)
-        joining = Join(plan, outlines, targets, pads[0])
-        forms = [outline.forms for outline in outlines]
-        for rank, number, tensor in ranks.stream(forms, tensors.__getitem__, joining.window):
-            if tensor is not None:
-                joining.put(rank, number, tensor)
-    return assemble(plan, targets)
+    return join(Ranks.of(group), hold, lambda records: Plan(records, lambda record: f"rank {record.rank}"))
 
 
-def _dissect(
-    output: Any, per_example: tuple[str, ...], index: list[int] | None
-) -> tuple[Outline, list[Tensor]]:
-    plain = sanitize(output, copy=False)
-    return dissect(plain, locate(plain, per_example) if per_example else (), index)
+def _check(kinds: dict[object, BatchRecord], record: BatchRecord) -> None:
+    Plan([*kinds.values(), record], lambda each: f"batch {each.number}")
+    specs = (record.layout.specs[leaf] for leaf in leaves(record.layout.skeleton) if type(leaf) is int)
+    kinds.setdefault(tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in specs), record)
+
+
+def _locate(plain: Plain, per_example: tuple[str, ...]) -> list[Keys]:
+    """The keys of the lists that `per_example` names."""
+    found = []
+    for path in per_example:
+        keys, value = Selection(plain, legacy=False).require(path, "per_example") or ((), plain)
+        require_list(path, value)
+        found.append(keys)
+    return found
+
+
+def require_list(path: str, value: object) -> None:
+    """Raise unless `value`, which `per_example` names as `path`, is a list or tuple."""
+    if not isinstance(value, list | tuple):
+        raise OutsanValueError(
+            f"per_example names {path!r}, which is a {type(value).__name__}. "
+            "Name only lists with one entry per example."
+        )
+
+
+def _parse_index(index: Any) -> list[int]:
+    positions = index.tolist() if hasattr(index, "tolist") else index
+    if isinstance(positions, Sequence) and not isinstance(positions, str | bytes):
+        positions = [item.tolist() if hasattr(item, "tolist") else item for item in positions]
+        if all(type(position) is int and 0 <= position < 2**63 for position in positions):
+            return positions
+    raise OutsanTypeError(
+        f"index is {index!r:.80}. Pass the dataset position of each example: "
+        "a one-dimensional tensor, array, list or range of integers from 0."
+    )
 
 
 def _parse_pad(pad: float) -> float:

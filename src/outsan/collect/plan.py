@@ -1,33 +1,45 @@
-"""Works out from outlines alone what a join's result looks like, and where each row goes.
+"""Works out from records alone what the joined result looks like, and where each row goes.
 
-Every rank makes the same plan from the same outlines, so every rank finds the same faults.
+Every rank makes the same plan from the same records, so every rank finds the same faults.
 """
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from outsan.collect.dtypes import promote
-from outsan.collect.outline import Examples, Form, Outline, align, slots
+from outsan.collect.record import BatchRecord, Layout, PerExample, Spec
 from outsan.errors import OutsanValueError, StructureMismatchError
 from outsan.paths import Keys, place
-from outsan.plain.tree import leaves, map_leaves, refill
+from outsan.plain.tree import CONTAINERS, leaves, map_leaves, nodes, refill
 
 
-class Run(NamedTuple):
-    """Examples that are adjacent both in a batch and in the result."""
+class Split(NamedTuple):
+    """How a value divides evenly among the examples of its batch.
 
-    batch: int
-    first: int
-    length: int
+    Attributes:
+        dim: The dimension that holds them.
+        blocks: How many times it runs through them: 1 if the rows of an example are adjacent, 2 for all
+            chosen answers and then all rejected ones.
+    """
+
+    dim: int = 0
+    blocks: int = 1
 
 
 class Route(NamedTuple):
-    """Where a batch's tensor goes: a leaf of the result, and (row here, row there, rows) for each stretch."""
+    """Where a record's tensor goes: a tensor of the result, and along `dim` either its first row there, or a
+    row for each of its own, which is negative if that row is left out."""
 
-    leaf: int
-    moves: list[tuple[int, int, int]]
+    target: int
+    dim: int
+    rows: int | Tensor
 
 
 class Plan:
@@ -35,140 +47,210 @@ class Plan:
 
     Attributes:
         skeleton: The result, with each tensor replaced by its number.
-        forms: The result's tensors, by that number.
-        routes: For each batch, for each of its tensors, the route, or None if no row of it is wanted.
+        specs: The tensors of the result, by that number.
+        paths: Their keys.
+        uneven: The values that were split although the number of rows per example differs between batches.
     """
 
     def __init__(
-        self, outlines: Sequence[Outline], name: Callable[[int], str], *, strict: bool = True
+        self,
+        records: Sequence[BatchRecord],
+        name: Callable[[BatchRecord], str],
+        split: Callable[[Keys], Split | None] = lambda _: Split(),
+        *,
+        sort: bool = True,
     ) -> None:
-        """`name` words a batch for messages. Unless `strict`, rows that do not divide are left in order."""
-        self.forms: list[Form] = []
-        self.routes: list[list[Route | None]] = [[None] * len(outline.forms) for outline in outlines]
+        """Plan to join `records` in the order given, without their fillers.
+
+        Args:
+            name: Words a record for messages.
+            split: How the value at some keys divides among examples. With None it stays whole.
+            sort: Put the examples in dataset order, each once. No value may then be in several blocks.
+        """
+        self.records, self._name = records, name
+        self.specs: list[Spec] = []
+        self.paths: list[Keys] = []
+        self.uneven: list[Keys] = []
         self.skeleton: Any = ()
-        if not outlines:
-            return
-        self._outlines, self._name, self._strict = outlines, name, strict
-        self._whole = [Run(batch, 0, 1) for batch in range(len(outlines))]
-        self._runs = self._order()
+        self._firsts: dict[Layout, BatchRecord] = {}
+        for record in records:
+            self._firsts.setdefault(record.layout, record)
+        self._order = self._example_order(sort)
+        self._columns: dict[tuple[Layout, int], tuple[int, int, _Rows]] = {}
+        self._entries: dict[tuple[int, int], Route] = {}
+        if records:
+            found = {layout: self._align(record) for layout, record in self._firsts.items()}
+            joined = []
+            for keys, leaf in found[records[0].layout].items():
+                join = self._join_lists if type(leaf) is PerExample else self._join_tensors
+                joined.append(join(keys, {layout: each[keys] for layout, each in found.items()}, split(keys)))
+            self.skeleton = refill(records[0].layout.skeleton, joined)
 
-        reference = outlines[0].skeleton
-        first = leaves(reference)
-        aligned = [
-            first
-            if outline.skeleton == reference
-            else align(reference, outline.skeleton, (name(0), name(batch)))
-            for batch, outline in enumerate(outlines)
-        ]
-        joined = [
-            self._join_lists(slot, column)
-            if type(column[0]) is Examples
-            else self._join_tensors(slot, column)
-            for slot, column in enumerate(zip(*aligned, strict=True))
-        ]
-        self.skeleton = refill(reference, joined)
+    def route(self, index: int, number: int) -> Route | None:
+        """The route of a tensor of `records[index]`. None if it belongs to an example that is left out."""
+        if column := self._columns.get((self.records[index].layout, number)):
+            return Route(column[0], column[1], column[2].of(index))
+        return self._entries.get((index, number))
 
-    def _order(self) -> list[Run] | None:
-        """Each position's first appearance, in dataset order. None without an index."""
-        indexed = [outline.positions is not None for outline in self._outlines]
-        if not any(indexed):
-            return None
-        if not all(indexed):
+    def _example_order(self, sort: bool) -> Tensor | None:
+        """The examples to keep, numbered through all records, in the order of the result."""
+        indexed = {record.positions is not None: record for record in reversed(self._firsts.values())}
+        if len(indexed) > 1:
             raise StructureMismatchError(
-                f"There is an index for {self._name(indexed.index(True))} but none for "
-                f"{self._name(indexed.index(False))}. Pass index with every batch, or with none."
+                f"There is an index for {self._name(indexed[True])} but none for "
+                f"{self._name(indexed[False])}. Pass index with every batch, or with none."
             )
-        homes: dict[int, tuple[int, int]] = {}
-        for batch, outline in enumerate(self._outlines):
-            for example, position in enumerate(outline.positions or ()):
-                homes.setdefault(position, (batch, example))
-        runs: list[Run] = []
-        for position in sorted(homes):
-            batch, example = homes[position]
-            if runs and runs[-1].batch == batch and runs[-1].first + runs[-1].length == example:
-                runs[-1] = Run(batch, runs[-1].first, runs[-1].length + 1)
-            else:
-                runs.append(Run(batch, example, 1))
-        return runs
-
-    def _stretches(self, slot: int, rows: list[int]) -> tuple[list[Run], list[int]]:
-        """The runs that make up a leaf with `rows` in each batch, and each batch's rows an example."""
-        if self._runs is None:
-            return self._whole, rows
-        each = []
-        for batch, (count, outline) in enumerate(zip(rows, self._outlines, strict=True)):
-            examples = len(outline.positions or ())
-            each.append(count // examples if examples else 0)
-            if each[-1] * examples != count:
-                if not self._strict:
-                    return self._whole, rows
-                raise OutsanValueError(
-                    f"At {place(self._keys(slot))}, {self._name(batch)} has {count} rows, which do not "
-                    f"divide among the {examples} examples of its index. Collect this value without an index."
-                )
-        return self._runs, each
-
-    def _join_tensors(self, slot: int, numbers: Sequence[int]) -> int:
-        forms = [outline.forms[number] for outline, number in zip(self._outlines, numbers, strict=True)]
-        trailing, dtype = self._common_form(slot, forms)
-        if all(form.shape for form in forms):
-            runs, each = self._stretches(slot, [form.shape[0] for form in forms])
+        joined = array("q")
+        for record in self.records if True in indexed else ():
+            joined += record.positions or array("q")
+        if not joined:
+            return None
+        positions = torch.frombuffer(joined, dtype=torch.int64)
+        if sort:
+            positions, order = positions.sort(stable=True)
+            order = order[positions.clamp_(min=-1).diff(prepend=positions.new_full((1,), -1)) > 0]
         else:
-            runs, each = self._whole, [form.shape[0] if form.shape else 1 for form in forms]
+            order = (positions >= 0).nonzero().view(-1)
+        return None if len(order) == len(joined) and bool((order.diff() == 1).all()) else order
 
-        leaf, row = len(self.forms), 0
-        for batch, first, length in runs:
-            if rows := length * each[batch]:
-                routes, number = self.routes[batch], numbers[batch]
-                route = routes[number] = routes[number] or Route(leaf, [])
-                route.moves.append((first * each[batch], row, rows))
-                row += rows
-        self.forms.append(Form((row, *trailing), dtype))
-        return leaf
+    def _align(self, record: BatchRecord) -> dict[Keys, Any]:
+        """The leaves of a record's skeleton by their keys. It must have the structure of the first."""
+        reference, own = dict(nodes(self.records[0].layout.skeleton)), dict(nodes(record.layout.skeleton))
+        for keys, first in reference.items() if record is not self.records[0] else ():
+            second, cure = own[keys], "Return the same structure every time, or drop this part"
+            if type(first) is type(second) is dict and first.keys() != second.keys():
+                key = next(key for key in (*first, *second) if (key in first) != (key in second))
+                keys, first, second = (*keys, key), first.get(key), second.get(key)
+            elif type(first) is type(second):
+                if type(first) not in CONTAINERS or len(first) == len(second):
+                    continue
+                naming = "name it" if keys else "put it in a dict and name it"
+                cure += f". If it is a list with one entry per example, {naming} in per_example"
+            raise self._mismatch(keys, self.records[0], _phrase(first), record, _phrase(second), cure)
+        return {keys: node for keys, node in own.items() if type(node) not in CONTAINERS}
 
-    def _common_form(self, slot: int, forms: list[Form]) -> Form:
-        """The padded shape beyond the rows, and the dtype."""
-        distinct = dict.fromkeys(forms)
-        if len(distinct) == 1:
-            return Form(forms[0].shape[1:], forms[0].dtype)
-        # A batch of no rows, often just `torch.empty(0)`, has no say.
-        voting = [form for form in distinct if form.shape[:1] != (0,)] or forms[:1]
-        for form in voting:
-            if len(form.shape[1:]) != len(voting[0].shape[1:]):
-                raise self._clash(slot, forms, voting[0], form, "Give it the same number of dimensions")
-        dtypes = dict.fromkeys(form.dtype for form in voting)
-        dtype = promote(dtypes)
-        if dtype is None:
-            pairs = ((a, b) for a in voting for b in voting if promote((a.dtype, b.dtype)) is None)
+    def _join_tensors(self, keys: Keys, numbers: dict[Layout, int], split: Split | None) -> int:
+        specs = {layout: layout.specs[number] for layout, number in numbers.items()}
+        split = split if all(spec.shape for spec in specs.values()) else None
+        dim = split.dim if split else 0
+        sizes = {layout: spec.shape[dim] if spec.shape else 1 for layout, spec in specs.items()}
+        # Empty tensors, often just `torch.empty(0)`, are ignored when the shape and dtype are chosen.
+        voting = {spec: layout for layout, spec in reversed(specs.items()) if sizes[layout]}
+        voters = [*reversed(voting)] or [specs[self.records[0].layout]]
+        dtype = promote({spec.dtype: None for spec in voters})
+        if dtype is None or len({len(spec.shape) or 1 for spec in voters}) > 1:
+            raise self._clash(keys, {spec: self._firsts[voting[spec]] for spec in voters})
+        rows = self._rows(keys, sizes, split)
+        shape = [max(extents) for extents in zip(*(spec.shape or (1,) for spec in voters), strict=True)]
+        shape[dim] = rows.total
+        self._columns |= {
+            (layout, number): (len(self.specs), dim, rows) for layout, number in numbers.items()
+        }
+        return self._new_target(keys, Spec(tuple(shape), dtype))
+
+    def _join_lists(self, keys: Keys, lists: dict[Layout, PerExample], split: Split | None) -> list[Any]:
+        """Each tensor of each entry goes, as it is, to a tensor of its own."""
+        rows = self._rows(keys, {layout: len(each.entries) for layout, each in lists.items()}, split)
+        joined: list[Any] = [None] * rows.total
+        for index, record in enumerate(self.records):
+            entries, where = lists[record.layout].entries, rows.of(index)
+            places = range(where, where + len(entries)) if isinstance(where, int) else where.tolist()
+            for entry, row in zip(entries, places, strict=True):
+                if row >= 0:
+                    targets = {
+                        n: self._new_target((*keys, row), record.layout.specs[n]) for n in leaves(entry)
+                    }
+                    self._entries |= {
+                        (index, number): Route(target, 0, 0) for number, target in targets.items()
+                    }
+                    joined[row] = map_leaves(targets.__getitem__, entry)
+        return joined
+
+    def _new_target(self, keys: Keys, spec: Spec) -> int:
+        self.specs.append(spec)
+        self.paths.append(keys)
+        return len(self.specs) - 1
+
+    def _rows(self, keys: Keys, sizes: dict[Layout, int], split: Split | None) -> _Rows:
+        for layout, size in sizes.items() if split else ():
+            if layout.examples is not None and (size % layout.examples if layout.examples else size):
+                raise OutsanValueError(
+                    f"At {place(keys)}, {self._name(self._firsts[layout])} has {size} rows, which do not "
+                    f"divide among the {layout.examples} examples of its index. Collect this value without "
+                    "an index, or as a list with one entry per example that per_example names."
+                )
+        if split is None or self._order is None:
+            return _Rows(self.records, sizes)
+        if len({size // layout.examples for layout, size in sizes.items() if layout.examples}) > 1:
+            self.uneven.append(keys)
+        return _SelectedRows(self.records, sizes, self._order, split.blocks)
+
+    def _clash(self, keys: Keys, specs: dict[Spec, BatchRecord]) -> StructureMismatchError:
+        pairs = [(a, b) for a in specs for b in specs]
+        if clashes := [(a, b) for a, b in pairs if len(a.shape[1:]) != len(b.shape[1:])]:
+            cure = "Give it the same number of dimensions"
+        else:
+            clashes = [(a, b) for a, b in pairs if promote((a.dtype, b.dtype)) is None]
             cure = "No dtype holds both exactly, so cast them to one"
-            raise self._clash(slot, forms, *next(pairs), cure)
-        sizes = zip(*(form.shape[1:] for form in voting), strict=True)
-        return Form(tuple(max(size) for size in sizes), dtype)
+        a, b = clashes[0]
+        first, second = (f"{spec.dtype} of shape {list(spec.shape)}" for spec in (a, b))
+        return self._mismatch(keys, specs[a], first, specs[b], second, cure)
 
-    def _join_lists(self, slot: int, lists: Sequence[Examples]) -> list[Any]:
-        runs, each = self._stretches(slot, [len(examples.entries) for examples in lists])
-        return [
-            self._carry(batch, entry)
-            for batch, first, length in runs
-            for entry in lists[batch].entries[first * each[batch] : (first + length) * each[batch]]
-        ]
-
-    def _carry(self, batch: int, entry: Any) -> Any:
-        """Send each tensor of an example's entry, as it is, to a leaf of its own."""
-
-        def route(number: int) -> int:
-            form = self._outlines[batch].forms[number]
-            self.routes[batch][number] = Route(len(self.forms), [(0, 0, form.shape[0] if form.shape else 1)])
-            self.forms.append(form)
-            return len(self.forms) - 1
-
-        return map_leaves(route, entry)
-
-    def _keys(self, slot: int) -> Keys:
-        return list(slots(self._outlines[0].skeleton))[slot][0]
-
-    def _clash(self, slot: int, forms: list[Form], a: Form, b: Form, cure: str) -> StructureMismatchError:
-        first, second = (
-            f"{self._name(forms.index(f))} has {f.dtype} of shape {list(f.shape)}" for f in (a, b)
+    def _mismatch(
+        self, keys: Keys, a: BatchRecord, first: str, b: BatchRecord, second: str, cure: str
+    ) -> StructureMismatchError:
+        return StructureMismatchError(
+            f"At {place(keys)}, {self._name(a)} has {first} but {self._name(b)} has {second}. {cure}."
         )
-        return StructureMismatchError(f"At {place(self._keys(slot))}, {first} but {second}. {cure}.")
+
+
+class _Rows:
+    """The rows of one value, which has `sizes[layout]` in each batch, end to end."""
+
+    def __init__(self, records: Sequence[BatchRecord], sizes: dict[Layout, int]) -> None:
+        self._starts = array(
+            "q", accumulate((sizes[each.layout] * each.count for each in records), initial=0)
+        )
+        self.total = self._starts[-1]
+
+    def of(self, index: int) -> int | Tensor:
+        """Where the rows of a record go, as in `Route`."""
+        return self._starts[index]
+
+
+class _SelectedRows(_Rows):
+    """The rows of the examples in `order`. This is the one place where repeats are removed."""
+
+    def __init__(
+        self, records: Sequence[BatchRecord], sizes: dict[Layout, int], order: Tensor, blocks: int
+    ) -> None:
+        examples = array("q", (len(record.positions or ()) for record in records))
+        self._starts, self._blocks = array("q", accumulate(examples, initial=0)), blocks
+        self._each = array("q", (sizes[r.layout] // (r.layout.examples or 1) for r in records))
+        each, counts = (torch.frombuffer(values, dtype=torch.int64) for values in (self._each, examples))
+        lengths = each.repeat_interleave(counts)[order]
+        self.total = int(lengths.sum())
+        self._first_rows = order.new_full((self._starts[-1],), -1)
+        self._first_rows[order] = lengths.cumsum(0).sub_(lengths)
+
+    def of(self, index: int) -> int | Tensor:
+        first, each = self._first_rows[self._starts[index] : self._starts[index + 1]], self._each[index]
+        if each != 1:
+            kept = (first >= 0).repeat_interleave(each // self._blocks).repeat(self._blocks)
+            if self._blocks > 1:  # The batch stays in one piece, in its own order.
+                start = int(first[first >= 0][:1].sum())
+                return torch.where(kept, kept.cumsum(0) + (start - 1), -1)
+            first = torch.where(kept, (first[:, None] + torch.arange(each, device="cpu")).view(-1), -1)
+        rows = first.tolist()
+        adjacent = not rows or (rows[0] >= 0 and rows == list(range(rows[0], rows[0] + len(rows))))
+        return first if not adjacent else rows[0] if rows else 0
+
+
+def _phrase(node: Any) -> str:
+    if node is None or node == ():
+        return "nothing"
+    if type(node) is dict:
+        return f"a dict of {', '.join(map(str, node)) or 'nothing'}"
+    if type(node) is PerExample:
+        return "a per-example list"
+    return "a tensor" if type(node) is int else f"a {type(node).__name__} of length {len(node)}"

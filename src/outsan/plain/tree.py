@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
+
+from outsan.paths import Keys
 
 # A recursive union would make every caller narrow the type before each `plain["logits"]`.
 Plain: TypeAlias = Any
@@ -45,3 +47,20 @@ def refill(tree: Plain, values: Iterable[Any]) -> Plain:
     """A tree shaped like `tree` with `values` for leaves."""
     supply = iter(values)
     return map_leaves(lambda _: next(supply), tree)
+
+
+def nodes(tree: Plain, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """Every container and leaf of a tree with its keys, each container before what it holds."""
+    yield keys, tree
+    if type(tree) in CONTAINERS:
+        for key, child in entries(tree):
+            yield from nodes(child, (*keys, key))
+
+
+def replace(tree: Plain, keys: Keys, value: Any) -> Plain:
+    """A new tree with `value` in place of the node at `keys`."""
+    if not keys:
+        return value
+    children = dict(entries(tree))
+    children[keys[0]] = replace(children[keys[0]], keys[1:], value)
+    return children if type(tree) is dict else type(tree)(children.values())

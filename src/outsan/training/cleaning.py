@@ -21,7 +21,7 @@ from outsan.training.options import Options
 
 
 class _Fields(dict[Any, Any]):
-    """An output that yields its clean fields when iterated, which is what stock does with it.
+    """An output that yields its clean fields when iterated, which is what Trainer does with it.
 
     Whatever is asked for by name or position, as a subclass's own step does, is the model's own.
     """
@@ -47,7 +47,7 @@ class _Fields(dict[Any, Any]):
 
 
 class _Items(tuple[Any, ...]):
-    """The same for a named tuple, which stock cannot rebuild."""
+    """The same for a named tuple, which Trainer cannot rebuild."""
 
     output: Any = None
 
@@ -56,11 +56,11 @@ class _Items(tuple[Any, ...]):
 
 
 class _Gap(tuple[()]):
-    """Holds a dropped value's position in a tuple. Its class survives stock's `nested_detach`."""
+    """Holds a dropped value's position in a tuple. Its class survives Trainer's `nested_detach`."""
 
 
-def disarm(output: Any, ignored: Collection[str], options: Options) -> Any:
-    """`output` without what stock would choke on. Stock itself leaves out the `ignored` fields."""
+def safe_output(output: Any, ignored: Collection[str], options: Options) -> Any:
+    """`output` without what Trainer would fail on. Trainer itself leaves out the `ignored` fields."""
     if isinstance(output, Tensor) or (isinstance(output, Mapping) and not isinstance(output, dict)):
         return output
     node = unfold(Selection(output, legacy=False, drop=options.drop).prune() if options.drop else output)
@@ -74,7 +74,7 @@ def disarm(output: Any, ignored: Collection[str], options: Options) -> Any:
         elif key in ignored:
             fields[key] = value
         elif key not in CACHE_SPELLINGS or not any(name in ignored for name in CACHE_SPELLINGS):
-            fields[key] = tolerate(value, (key,), options if options.keep is None else None)
+            fields[key] = convertible(value, (key,), options if options.keep is None else None)
 
     if type(node) is dict and not isinstance(output, tuple):
         return _Fields({key: value for key, value in fields.items() if value is not None}, output)
@@ -90,17 +90,13 @@ def _warn_of_tuple_cache(
     output: Any, key: str, cache: Cached, ignored: Collection[str], options: Options
 ) -> None:
     spellings = CACHE_SPELLINGS if key == CACHE_FIELD else (key,)
-    # An output may look a field up under any spelling, but stock goes by the one that it is listed under.
+    # An output may look a field up under any spelling, but Trainer goes by the one that it is listed under.
     listed = [name for name in output if name in spellings] if isinstance(output, dict) else [key]
     if isinstance(cache.value, tuple | list) and options.keep is None and not set(listed) & set(ignored):
-        options.warn(
-            key,
-            f"The cache {key!r} is no longer among the predictions, which changes their shape: if one field "
-            f"is left, predictions[0] is now its first row. To confirm, patch with drop={key!r}.",
-        )
+        options.warn("cache", (key,))
 
 
-def tolerate(value: Any, keys: Keys, options: Options | None) -> Plain:
+def convertible(value: Any, keys: Keys, options: Options | None) -> Plain:
     """`value` as plain views, less what cannot be converted, of which `options` warns. None if nothing."""
     if type(value) is Tensor:
         return value
@@ -112,13 +108,11 @@ def tolerate(value: Any, keys: Keys, options: Options | None) -> Plain:
     rest = _without_unknown(value, keys, lost)
     for where, unknown in lost if options else ():
         assert options is not None
-        options.warn(
-            # The same field of each example in a list is one subject.
-            (where[:1], *(key for key in where[1:] if not isinstance(key, int))),
-            f"Dropped {place(where)} from the evaluation: a value of type {type(unknown.value).__name__} has "
-            f"no form as a tensor. {unknown.advice}"
-            + (f", or confirm by patching with drop={dotted(where)!r}." if keys[0] != "label_ids" else "."),
-        )
+        cure = f", or confirm by patching with drop={dotted(where)!r}" if keys[0] != "label_ids" else ""
+        # The same field of each example in a list is one subject.
+        subject = (*where[:1], *(key for key in where[1:] if not isinstance(key, int)))
+        kind = type(unknown.value).__name__
+        options.warn("dropped", subject, where=place(where), kind=kind, advice=unknown.advice + cure)
     return sanitize({0: rest}, copy=False, detach=False).get(0)
 
 
@@ -143,29 +137,29 @@ def predictions(returned: Any, options: Options) -> Plain:
     """What a step `returned` as predictions, plain, and closed up as if the dropped had never been there."""
     if isinstance(returned, tuple | list) and not hasattr(type(returned), "_fields"):
         values = [
-            None if type(value) is _Gap else tolerate(value, ("predictions", position), options)
+            None if type(value) is _Gap else convertible(value, ("predictions", position), options)
             for position, value in enumerate(returned)
         ]
         left = [value for value in values if value is not None]
         if len(left) == 1 < len(values):
             return left[0]
         return left if isinstance(returned, list) else tuple(left)
-    plain = tolerate(returned, ("predictions",), options)
+    plain = convertible(returned, ("predictions",), options)
     return () if plain is None else plain
 
 
 def preprocessed(value: Any, options: Options) -> Plain:
     """What `preprocess_logits_for_metrics` returned, plain. The result of `topk` or `max` stays a tuple."""
     by_position = map_leaves(lambda leaf: tuple(leaf) if hasattr(type(leaf), "n_fields") else leaf, value)
-    return tolerate(by_position, ("predictions",), options)
+    return convertible(by_position, ("predictions",), options)
 
 
-def kept(output: Any, keep: str | tuple[str, ...], drop: tuple[str, ...]) -> Plain:
-    """The value that a string `keep` names, or a dict by path of those that a sequence names."""
+def kept(output: Any, keep: str | tuple[str, ...], drop: tuple[str, ...]) -> tuple[Plain, Plain]:
+    """What is kept of `output`: in its place, and as the value that `keep` names or a dict by path."""
     wanted = (keep,) if isinstance(keep, str) else keep
     plain = sanitize(output, keep=wanted, drop=drop, copy=False)
     selection = Selection(output, legacy=False, drop=drop)
     values = {
         path: reduce(getitem, match.keys, plain) for path in wanted if (match := selection.require(path))
     }
-    return values.get(keep, ()) if isinstance(keep, str) else values
+    return plain, values.get(keep, ()) if isinstance(keep, str) else values

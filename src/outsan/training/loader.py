@@ -1,137 +1,164 @@
-"""What an evaluation dataloader gives this rank at each step.
+"""Which examples an evaluation dataloader gives this rank at each step.
 
 To keep the ranks in step, accelerate fills the last batches with examples from the start of the dataset.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence, Sized
+from numbers import Integral
+from typing import Any
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from outsan.errors import OutsanValueError
-from outsan.training.overrides import overridden
+from outsan.training.overrides import Overrides
 
 
-class Share(NamedTuple):
-    """One rank's batch."""
+class _Watched:
+    """A batch sampler or a stream that notes what is read from it: all of it, or only how much."""
 
-    shard: int  # Ranks that split a model between them have the same shard, and the same batch.
-    examples: int  # Not always the number of rows: a collator may make several of an example.
-    real: int  # The examples after these are repeats.
-    positions: list[int] | None  # Of the real examples in the dataset, if they come out of order.
-
-
-class _Recorder:
-    """A sampler that notes its order."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self.order: list[int] = []
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[int]:
-        self.order = [int(position) for position in self._sampler]
-        return iter(self.order)
-
-
-class _Counter:
-    """An iterable dataset that counts the examples read from it."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self.count = 0
+    def __init__(self, source: Any, keep: bool) -> None:
+        self.source, self.count = source, 0
+        self.unread: deque[Any] = deque(maxlen=None if keep else 0)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._dataset, name)
+        return getattr(vars(self).get("source"), name)
+
+    def __len__(self) -> int:
+        return len(self.source)
 
     def __iter__(self) -> Iterator[Any]:
         self.count = 0
-        for example in self._dataset:
-            self.count += 1
-            yield example
+        self.unread.clear()
+        return map(self._note, self.source)
+
+    def _note(self, item: Any) -> Any:
+        self.count += 1
+        self.unread.append(item)
+        return item
 
 
 class Loader:
-    """Reads a dataloader's sharding from its samplers, by the attributes that accelerate gives them."""
+    """Follows a dataloader, through the attributes that torch and accelerate give it.
 
-    def __init__(self, dataloader: Any, rank: int, ranks: int) -> None:
-        self._dataloader, self._rank, self._ranks = dataloader, rank, ranks
-        candidates = (getattr(dataloader, name, None) for name in ("batch_sampler", "sampler", "dataset"))
-        self._shard: Any = next((each for each in candidates if hasattr(each, "process_index")), None)
-        self._batches: Any = getattr(
-            dataloader if self._shard is None else self._shard, "batch_sampler", None
-        )
-        self._sampler = getattr(self._batches, "sampler", None)
+    Attributes:
+        shuffled: The order is not the user's own choice, so dataset order is to be restored.
+        indexed: The positions are real ones. Those of a stream only tell real examples from fillers.
+    """
+
+    def __init__(self, dataloader: Any, overrides: Overrides) -> None:
+        self._dataloader = dataloader
+        self._dispatched = type(dataloader).__name__ == "DataLoaderDispatcher"
+        base = getattr(dataloader, "base_dataloader", dataloader)
+        dataset = getattr(base, "dataset", None)
+        # With `batch_size=None`, the sampler is the one that makes batches, and the dataset takes a list.
+        name = "sampler" if getattr(base, "batch_sampler", None) is None else "batch_sampler"
+        batches = getattr(base, name, None)
+        self._by_list = name == "sampler"
+        self._shard: Any = next((each for each in (batches, dataset) if hasattr(each, "process_index")), None)
+        self._batches: Any = getattr(self._shard, "batch_sampler", batches)
+        self._sampler: Any = getattr(self._batches, "sampler", None)
         self._strided = self._shard is None and isinstance(self._sampler, DistributedSampler)
         # Any other order is the user's own, who may be undoing it afterwards.
-        shuffles = self._strided or type(self._sampler).__name__ == "LengthGroupedSampler"
-        self._recorder = _Recorder(self._sampler) if shuffles else None
-        # A shard reads the examples of all ranks before it yields its own, so the count is never behind.
-        stream = getattr(self._shard, "dataset", None)
-        countable = stream is not None and not isinstance(stream, Sized) and not dataloader.num_workers
-        self._counter = _Counter(stream) if countable else None
+        self.shuffled = self._strided or type(self._sampler).__name__ == "LengthGroupedSampler"
+        self.indexed = False
+        self._watched: _Watched | None = None
+        self._stream: _Watched | None = None
 
-        shard: Any = self._shard
-        batches: Any = self._batches
+        if isinstance(dataset, IterableDataset):
+            stream = getattr(self._shard, "dataset", None)
+            if stream is not None and not isinstance(stream, Sized) and not base.num_workers:
+                # A shard reads the examples of all ranks before it yields its own, so the count is ahead.
+                self._stream = _Watched(stream, keep=False)
+                overrides.set(self._shard, dataset=self._stream)
+        elif (
+            batches is not None and not self._dispatched and (self._sampler is not None or not self._by_list)
+        ):
+            self._watched = _Watched(batches, keep=True)
+            overrides.set(base, **{name: self._watched}, in_order=True)
+            overrides.on_exit(lambda: self._point_workers(base, batches))
+            self._point_workers(base, self._watched)
+
+    def _point_workers(self, base: Any, batches: Any) -> None:
+        """Persistent workers have an iterator that remembers the sampler, and whether to keep the order."""
+        if (iterator := getattr(base, "_iterator", None)) is not None:
+            iterator._index_sampler, iterator._in_order = batches, True
+
+    def shard_index(self, rank: int, accelerator: Any) -> int:
+        """A number that ranks have in common if they split a model between them, and get the same batches."""
+        shard = self._shard
         uneven = not getattr(shard, "even_batches", True) and not shard.split_batches and not shard.drop_last
-        if uneven and len(batches) % shard.num_processes:
+        if uneven and len(self._batches) % shard.num_processes:
             raise OutsanValueError(
-                f"With even_batches=False, {len(batches)} batches do not go round "
+                f"With even_batches=False, {len(self._batches)} batches do not go round "
                 f"{shard.num_processes} ranks, and Trainer would hang on the last. Set even_batches=True: "
                 "the examples that it repeats are removed again."
             )
+        if self._shard is not None or self._strided:
+            return int(self._sampler.rank if self._strided else self._shard.process_index)
+        if self._dispatched:
+            tensor_parallel = (
+                getattr(self._dataloader, "submesh_tp", None) and not self._dataloader.split_batches
+            )
+            return 0 if tensor_parallel else rank
+        # With one replica, accelerate does not shard the loader at all. This is the mesh that it went by.
+        mesh = getattr(accelerator, "_prepare_device_mesh", lambda: None)()
+        names = [name for name in ("tp", "cp") if mesh and name in mesh.mesh_dim_names]
+        return int(rank // math.prod(mesh[name].size() for name in names))  # type: ignore[index]
 
     @property
-    def hides_repeats(self) -> bool:
+    def hides_fillers(self) -> bool:
         """Whether examples may be repeated with no way to tell which."""
         return self._shard is not None and not self._shard.drop_last and self._total() is None
 
-    def watched(self) -> AbstractContextManager[None]:
-        """The context to iterate the dataloader in."""
-        if self._counter is not None:
-            return overridden(self._shard, dataset=self._counter)
-        return (
-            overridden(self._batches, sampler=self._recorder) if self._recorder is not None else nullcontext()
+    def positions(self, step: int, rank: int, rows: int) -> list[int]:
+        """The dataset position of each example of the batch at `step`. A filler's position `p` is `~p`."""
+        keys = (
+            list(self._watched.unread.popleft()) if self._watched is not None and self._watched.unread else []
+        )
+        self.indexed = bool(keys) and all(isinstance(key, Integral) and key >= 0 for key in keys)  # type: ignore[operator]
+        shard = self._shard
+        size: Any = getattr(self._batches if shard is None else shard, "batch_size", None)
+        turn = step if shard is None else step * shard.num_processes + shard.process_index
+        if size and getattr(shard, "split_batches", False):
+            size //= shard.num_processes
+        real = examples = len(keys) or (size if shard is not None and size else rows)
+        if self._dispatched and self._dataloader.end_of_dataloader:
+            # Rank 0 reads for all and deals out rows. At the end, `remainder` is how many it had read.
+            real = self._dataloader.remainder - rank * rows
+        elif self._strided:
+            real = len(range(self._sampler.rank, len(self._sampler.dataset), self._sampler.num_replicas))
+            real -= turn * size
+        elif shard is not None and size is None:
+            real = examples * (turn < len(self._batches))
+        elif shard is not None and (total := self._total()) is not None:
+            real = total - turn * size
+        known = [int(key) for key in keys] if self.indexed else [0] * examples
+        return [position if slot < real else ~position for slot, position in enumerate(known)]
+
+    def collate(self, positions: Sequence[int]) -> Any:
+        """The batch of the examples at these positions."""
+        dataset = self._dataloader.dataset
+        return self._dataloader.collate_fn(
+            dataset[list(positions)] if self._by_list else fetch(dataset, positions)
         )
 
-    def share(self, step: int, rows: int) -> Share:
-        """This rank's batch at `step`, which has `rows` rows."""
-        if type(self._dataloader).__name__ == "DataLoaderDispatcher":
-            # Rank 0 reads for all and deals out rows. At the end, `remainder` is how many it had read.
-            left = (
-                self._dataloader.remainder - self._rank * rows if self._dataloader.end_of_dataloader else rows
-            )
-            return Share(self._rank, rows, min(max(left, 0), rows), None)
-
-        shard, total = self._shard, self._total()
-        index, shards = (self._rank, 1) if shard is None else (shard.process_index, shard.num_processes)
-        turn = step if shard is None else step * shards + index
-        size = getattr(self._batches if shard is None else shard, "batch_size", None)
-        if size is None or total is None:
-            repeated = shard is not None and size is None and turn >= len(self._batches)
-            return Share(index, rows, 0 if repeated else rows, None)
-
-        size //= shards if getattr(shard, "split_batches", False) else 1
-        real = examples = min(max(total - turn * size, 0), size)
-        if shard is not None and getattr(shard, "even_batches", True):
-            examples = size
-        if self._strided:
-            sampler: Any = self._sampler
-            own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-            real = min(max(own - turn * size, 0), examples)
-        positions = self._recorder.order[turn * size :][:real] if self._recorder is not None else None
-        return Share(index, examples, real, positions)
-
     def _total(self) -> int | None:
-        """The number of examples that the batches are cut from."""
-        if self._counter is not None:
-            return self._counter.count
-        sources: Iterable[Any] = (self._sampler, getattr(self._shard, "dataset", None))
-        if self._shard is not None and self._batches is not None:
-            sources = (self._sampler, self._dataloader.dataset)
+        """The number of examples that a shard's batches are cut from."""
+        if self._stream is not None:
+            return self._stream.count
+        sources = (
+            (self._shard.dataset,)
+            if hasattr(self._shard, "dataset")
+            else (self._sampler, self._dataloader.dataset)
+        )
         return next((len(source) for source in sources if isinstance(source, Sized)), None)
+
+
+def fetch(dataset: Any, positions: Sequence[int]) -> Any:
+    """Read examples as a dataloader does."""
+    several = getattr(dataset, "__getitems__", None)
+    return several(list(positions)) if several else [dataset[position] for position in positions]

@@ -1,186 +1,197 @@
-"""Runs the stock `evaluation_loop`, but gathers and joins the predictions in its place.
+"""Runs a trainer's own `evaluation_loop`, but keeps and joins the predictions in its place.
 
-The loop is handed `()` for predictions, labels and inputs, which it pads, gathers and joins at no cost. The
-real arrays are swapped in where it calls `compute_metrics` and where it returns. The loss is left to it.
+Each step returns real values. Trainer's loop pads, preprocesses and gathers them through attributes of the
+trainer. The stand-ins for those know the values by identity: they skip the work, and the gathered value is a
+`Deferred`. Everything else passes through, so a subclass's loop that takes another way keeps its values.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from outsan.collect.joining import join
-from outsan.collect.outline import dissect
-from outsan.collect.store import Store
-from outsan.collect.transport import Ranks
-from outsan.errors import OutsanError, StructureMismatchError
-from outsan.plain.tree import Plain, map_leaves
-from outsan.training import cleaning
-from outsan.training.batches import Batch, Batches
+from outsan.collect.ranks import Ranks
+from outsan.errors import OutsanValueError
+from outsan.training.deferred import Deferred
+from outsan.training.evaluation import Evaluation
+from outsan.training.loader import Loader
 from outsan.training.options import Options
-from outsan.training.overrides import overridden
-from outsan.training.rows import count_rows, main_input
+from outsan.training.overrides import Overrides
+from outsan.training.runner import Runner, ranks_of
 
-_PAD = -100
-_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+_FIELDS = ("predictions", "label_ids", "inputs", "losses")
 
 
-def run_collecting(
-    trainer: Any,
-    options: Options,
-    stock: Callable[..., Any],
-    dataloader: Any,
-    description: str,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """What `stock`, the trainer's bound stock loop, should have returned."""
-    ranks = Ranks.of(None)
-    if trainer.accelerator.num_processes not in (1, ranks.size):  # XLA has a transport of its own.
-        return stock(dataloader, description, *args, **kwargs)
-    if trainer.accelerator.num_processes == 1:  # The program's process group is not this trainer's.
-        ranks = Ranks()
-    outer = getattr(
-        trainer.prediction_step, "__self__", None
-    )  # A callback may evaluate within an evaluation.
-    with outer.stepped_aside() if isinstance(outer, _Loop) else nullcontext():
-        loop = _Loop(trainer, options, Batches(trainer, dataloader, ranks, options), description)
-        with loop.in_charge(), loop.batches.loader.watched():
-            output = stock(dataloader, description, *args, **kwargs)
-    fields = ("predictions", "label_ids")
-    return output._replace(
-        **{name: loop.arrays()[name] for name in fields if getattr(output, name) is not None}
-    )
+def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool, overrides: Overrides) -> Any:
+    """What `loop`, a call of the trainer's `evaluation_loop`, should have returned.
+
+    `is_stock` says that this is Trainer's own loop, and no subclass's.
+    """
+    given = dict(zip(("dataloader", "description"), loop.args, strict=False)) | loop.keywords
+    # A callback or `compute_metrics` may evaluate within an evaluation.
+    outer = getattr(vars(trainer).get("prediction_step"), "__self__", None)
+    if isinstance(outer, _Loop):
+        outer.pause(overrides)
+    own = _Loop(trainer, options, given.get("description") == "Prediction", is_stock, overrides)
+    own.watch(given.get("dataloader"))
+    try:
+        output = loop()
+    except Exception as error:
+        if own.involves_all_ranks:
+            own.ranks.share(error)
+        raise
+    if own.involves_all_ranks:  # Hear of an exception that another rank met after its last step.
+        own.ranks.all_gather(lambda: None, "has finished evaluating")
+    return output
 
 
 class _Loop:
-    def __init__(self, trainer: Any, options: Options, batches: Batches, description: str) -> None:
-        self._trainer, self._options, self.batches = trainer, options, batches
-        names = ("prediction_step", "gather_function", "preprocess_logits_for_metrics", "compute_metrics")
-        self._own = {name: getattr(trainer, name) for name in names}
+    def __init__(
+        self, trainer: Any, options: Options, predicting: bool, is_stock: bool, overrides: Overrides
+    ) -> None:
+        self._trainer, self._options, self._overrides = trainer, options, overrides
+        self._predicting, self._is_stock = predicting, is_stock
+        self._step = trainer.prediction_step
+        self._loaders: dict[int, Loader] = {}
+        self._evaluation: Evaluation | None = None
+        self._stand_ins = Overrides()
+        self._gather: object = None
+        self._returned: list[tuple[str, Any]] = []  # The values of this step that are not yet gathered.
+        self._preprocessed: Any = None
+        self._gathers = self._in_loop = self._paused = False
+        ranks = ranks_of(trainer)
+        self.ranks, self._own_way = ranks or Ranks(), ranks is None
 
-        args = trainer.args
-        self._joined = getattr(args, "eval_do_concat_batches", True)
-        self._each_step = getattr(args, "batch_eval_metrics", False)
-        self._stored = not self._each_step or description == "Prediction"
-        self._with_inputs = (
-            "inputs" in (getattr(args, "include_for_metrics", None) or ())
-            or getattr(args, "include_inputs_for_metrics", False)
-        ) and not (self._each_step or trainer.compute_metrics is None)
+        count = trainer.num_examples
 
-        self._store: Store | None = Store(
-            pad=_PAD, device=torch.device("cpu"), folder=options.spill, strict=False
-        )
-        self._arrays: dict[str, Any] = {}
-        self._lists_known = 0
-        self._latest: list[Batch] = []
-        self._loss_is_next = False
+        def num_examples(dataloader: Any) -> Any:
+            if not self._paused:
+                self.watch(
+                    dataloader
+                )  # Trainer's loop asks before it iterates, and a subclass may pass it any.
+            return count(dataloader)
 
-    def in_charge(self) -> AbstractContextManager[None]:
-        return overridden(
-            self._trainer,
-            prediction_step=self._prediction_step,
-            gather_function=self._gather,
-            preprocess_logits_for_metrics=None,
-            compute_metrics=None if self._own["compute_metrics"] is None else self._compute_metrics,
-        )
+        overrides.on_exit(self._stop)
+        overrides.set(trainer, prediction_step=self._prediction_step, num_examples=num_examples)
+        # Trainer's loop, and any copy of it, sets this before the first step.
+        overrides.set(trainer.callback_handler, eval_dataloader=None)
 
-    def stepped_aside(self) -> AbstractContextManager[None]:
-        """The context for the user's code, which must find the trainer as the user made it."""
-        return overridden(self._trainer, **self._own)
+    @property
+    def involves_all_ranks(self) -> bool:
+        return not self._own_way and self._trainer.callback_handler.eval_dataloader is not None
 
-    def _prediction_step(
-        self, model: Any, inputs: Any, loss_only: bool, **kwargs: Any
-    ) -> tuple[Any, Any, Any]:
-        self._latest = []
-        rows, fault = count_rows(self._trainer, inputs), None
-        loss = predictions = labels = None
+    def watch(self, dataloader: Any) -> Loader:
+        if id(dataloader) not in self._loaders:
+            self._loaders[id(dataloader)] = Loader(dataloader, self._overrides)
+        return self._loaders[id(dataloader)]
 
-        def values() -> Plain:
-            if fault is not None:
-                raise fault
-            found = {"predictions": predictions, "label_ids": labels}
-            if predictions is not None and (preprocess := self._own["preprocess_logits_for_metrics"]):
-                found["predictions"] = cleaning.preprocessed(preprocess(predictions, labels), self._options)
-            if self._with_inputs:
-                found["inputs"] = cleaning.tolerate(
-                    inputs[main_input(self._trainer)], ("inputs",), self._options
+    def pause(self, overrides: Overrides) -> None:
+        overrides.set(self, _paused=True)
+        if self._in_loop:  # The inner loop resets this when it ends.
+            overrides.on_exit(partial(vars(self._trainer).update, gather_function=self._gather))
+
+    def _prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._paused:
+            return self._step(model, inputs, *args, **kwargs)
+        # Trainer's loop resets `gather_function` when it ends, and a subclass may run it again.
+        running = self._evaluation is not None and vars(self._trainer).get("gather_function") is self._gather
+        if running and not self._gathers and any(name != "inputs" for name, _ in self._returned):
+            self._stop()
+            self._own_way = True
+        if not self.involves_all_ranks:
+            if self._options.exact_loss:
+                raise OutsanValueError(
+                    "loss='exact' needs Trainer's evaluation_loop and torch.distributed, and this trainer "
+                    "evaluates in another way. Patch with loss='stock'."
                 )
-            return {
-                name: map_leaves(Tensor.detach, value) for name, value in found.items() if value is not None
-            }
+            return self._step(model, inputs, *args, **kwargs)
+        if not running:
+            self._start(Runner(self._trainer, self._options, self.ranks, self._step, model, args, kwargs))
+        assert self._evaluation is not None
+        self._returned, self._preprocessed = [], None
 
-        with self.stepped_aside():
-            try:
-                loss, predictions, labels = self._own["prediction_step"](model, inputs, loss_only, **kwargs)
-            except OutsanError as error:  # It may be this rank's alone, so the others must hear of it.
-                fault = error
-            nothing = loss_only and fault is None and predictions is None and labels is None
-            batches = [] if nothing else self.batches.exchange(values, rows)
-        if batches and self._stored:
-            try:
-                self._storing(partial(self._keep, batches))
-            except StructureMismatchError as error:
-                raise StructureMismatchError(f"{error} To choose fields, patch with keep or drop.") from None
-        if self._each_step:
-            self._latest = batches
-        self._loss_is_next = loss is not None
-        found = batches[0].values if batches else {}
-        return loss, () if "predictions" in found else None, () if "label_ids" in found else None
-
-    def _gather(self, value: Any) -> Any:
-        # After a step, stock gathers the loss before anything else.
-        is_loss, self._loss_is_next = self._loss_is_next, False
-        return self._own["gather_function"](value) if is_loss else ()
-
-    def _storing(self, action: Callable[[], Any]) -> Any:
-        """Every rank stores the same batches, so only a disk can fail on one rank alone."""
-        return action() if self._options.spill is None else self.batches.ranks.together(action)
-
-    def _keep(self, batches: list[Batch]) -> None:
-        assert self._store is not None
-        if self._joined:
-            for keys in self.batches.lists.keys[self._lists_known :]:
-                self._store.mark_per_example(keys)
-            self._lists_known = len(self.batches.lists.keys)
-            for batch in batches:
-                values = map_leaves(_widen, batch.values)
-                self._store.add(*dissect(values, self.batches.lists.keys, batch.positions))
-        else:
-            steps = {name: [map_leaves(_widen, value)] for name, value in self._join(batches).items()}
-            self._store.add(*dissect(steps, [(name,) for name in steps]))
-
-    def _join(self, batches: list[Batch]) -> Plain:
-        if self._trainer.accelerator.num_processes == 1:
-            return batches[0].values
-        names = [f"rank {batch.rank}" for batch in batches]
-        return join([batch.values for batch in batches], names, self.batches.lists.keys, _PAD)
-
-    def arrays(self) -> dict[str, Any]:
-        """All that was kept, as NumPy arrays."""
-        if self._store is not None:
-            self._arrays, self._store = map_leaves(Tensor.numpy, self._storing(self._store.join)), None
-        return self._arrays
-
-    def _compute_metrics(self, stand_in: Any, **kwargs: Any) -> Any:
-        if self._each_step:
-            values = map_leaves(lambda tensor: tensor.to(self._trainer.args.device), self._join(self._latest))
-        else:
-            values = self.arrays()
-        extras = {
-            name: value
-            for name in ("inputs", "losses")
-            if (value := getattr(stand_in, name, None)) is not None
+        batch, same_on_all_ranks = self._evaluation.step(inputs)
+        self._gathers |= not same_on_all_ranks  # Padding these across ranks would hang.
+        # Every `()` is the same object, so it could not be known by identity.
+        returned: dict[str, Any] = {
+            name: value if torch.is_tensor(value) or value else [] for name, value in batch.returned.items()
         }
-        with self.stepped_aside():
-            return self._own["compute_metrics"](type(stand_in)(**extras | values), **kwargs)
+        self._returned, self._preprocessed = list(returned.items()), batch.values.get("predictions")
+        loss = batch.loss
+        if loss is not None and self._options.exact_loss:
+            loss = Deferred.of(self._evaluation.exact_loss, range(0))
+        return loss, returned.get("predictions"), returned.get("label_ids")
 
+    def _start(self, runner: Runner) -> None:
+        self._stop()
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        self._evaluation = Evaluation(
+            runner, self.watch(trainer.callback_handler.eval_dataloader), self._predicting
+        )
+        self._in_loop, self._gather = True, partial(self._gather_function, trainer.gather_function)
+        self._gathers = self._is_stock
+        self._stand_ins.set(trainer, gather_function=self._gather)
+        self._stand_ins.set(
+            accelerator, pad_across_processes=partial(self._pad, accelerator.pad_across_processes)
+        )
+        for name, stand_in in (
+            ("preprocess_logits_for_metrics", self._preprocess),
+            ("compute_metrics", self._metrics),
+        ):
+            if (own := getattr(trainer, name)) is not None:
+                self._stand_ins.set(trainer, **{name: partial(stand_in, own)})
+        self._stand_ins.set(trainer.args, eval_accumulation_steps=None)  # Dataset order needs one join.
 
-def _widen(tensor: Tensor) -> Tensor:
-    """NumPy has no bfloat16 or float8, so like stock this gives float32."""
-    return tensor.float() if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS else tensor
+    def _stop(self) -> None:
+        self._stand_ins.undo()
+        self._evaluation = self._gather = self._preprocessed = None
+        self._returned, self._in_loop = [], False
+
+    def _field(self, value: Any) -> str | None:
+        return next((name for name, returned in self._returned if returned is value), None)
+
+    def _follow(self, name: str | None, value: Any) -> Any:
+        """Take `value` for the field `name` from now on."""
+        self._returned = [(key, value if key == name else each) for key, each in self._returned]
+        return value
+
+    def _pad(self, own: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+        # Until a subclass's loop has been seen to call `gather_function`, it may need the padding.
+        name = self._field(value)
+        if type(value) is Deferred or (name and (self._gathers or self.ranks.size == 1)):
+            return value
+        return self._follow(name, own(value, *args, **kwargs))
+
+    def _preprocess(self, own: Callable[..., Any], value: Any, *args: Any) -> Any:
+        name = self._field(value)
+        if name == "predictions" and self._gathers:
+            return value
+        return self._follow(name, self._preprocessed if name and self.ranks.size == 1 else own(value, *args))
+
+    def _gather_function(self, own: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+        name = self._field(value)
+        if name is None or self._evaluation is None:
+            return value if type(value) is Deferred else own(value, *args, **kwargs)
+        self._gathers = True
+        del self._returned[[key for key, _ in self._returned].index(name)]
+        return Deferred.of(
+            partial(self._read, name), range(self._evaluation.steps - 1, self._evaluation.steps)
+        )
+
+    def _read(self, name: str, steps: range) -> Any:
+        assert self._evaluation is not None
+        # If the loop has kept some field in its own way, the others must stay in the order of that one.
+        return self._evaluation.arrays(steps, sort=all(key == "inputs" for key, _ in self._returned)).get(
+            name
+        )
+
+    def _metrics(self, own: Callable[..., Any], given: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._paused or not self._in_loop or self._evaluation is None or not self._gathers:
+            return own(given, *args, **kwargs)
+        self._in_loop = self._evaluation.metrics_at_each_step
+        fields = {name: value for name in _FIELDS if (value := getattr(given, name, None)) is not None}
+        ours = {name: value for name, value in self._evaluation.for_metrics().items() if name in fields}
+        return own(type(given)(**fields | ours), *args, **kwargs)

@@ -1,4 +1,4 @@
-"""What a trainer was patched with."""
+"""What a trainer was patched with, and the warnings that it has given."""
 
 from __future__ import annotations
 
@@ -7,17 +7,50 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from outsan.errors import OutsanWarning
+from outsan.paths import Keys, dotted, place
+
+# What Trainer pads with, and what marks a label that does not count.
+IGNORED = -100
+
+_WARNINGS = {
+    "cache": "The cache {place} is no longer among the predictions, which changes their shape: if one field "
+    "is left, predictions[0] is now its first row. To confirm, patch with drop={path!r}.",
+    "dropped": "Dropped {where} from the evaluation: a value of type {kind} cannot be converted to a tensor. "
+    "{advice}.",
+    "fillers": "The last rows of {place} include examples that were repeated to fill the last batch, as its "
+    "rows cannot be matched to examples. Drop it, or choose a batch size whose product with the number of "
+    "ranks divides the dataset's length.",
+    "hidden fillers": "The last batch may repeat examples, because this iterable dataset has no length. Give "
+    "it one, leave dispatch_batches on, or set dataloader_num_workers=0.",
+    "order": "Predictions and labels are in the sampler's order, not the dataset's, because the rows of "
+    "{place} cannot be sorted by example. Drop that value, or evaluate without grouping by length.",
+    "unknown order": "Predictions and labels are in the sampler's order, which outsan could not follow.",
+    "entries": "The lists at {place} are joined end to end, but a batch of {examples} examples has {entries} "
+    "entries there, so the entries do not line up with the examples.",
+    "dimension": "{place} is joined along dimension {dim}, because its dimension {dim} has the size of a "
+    "batch. To have the examples along dimension 0, transpose it in preprocess_logits_for_metrics.",
+    "unmeasured list": "The list at {place} is joined position by position, but may have one entry per "
+    "example. A batch of another size would tell, but {error}. Patch with per_example={path!r} if it has, "
+    "and otherwise with per_example=().",
+    "unmeasured rows": "{place} is taken to have one row per example, as its size suggests. A batch of "
+    "another size would confirm that, but {error}.",
+    "aux_loss": "The exact loss leaves out the model's aux_loss, which belongs to no label.",
+}
 
 
 @dataclass(frozen=True)
 class Options:
-    keep: str | tuple[str, ...] | None
-    drop: tuple[str, ...]
-    spill: Path | None
+    keep: str | tuple[str, ...] | None = None
+    drop: tuple[str, ...] = ()
+    spill: Path | None = None
+    per_example: tuple[str, ...] | None = None
+    pad: int = IGNORED
+    exact_loss: bool = False
     _warned: set[object] = field(default_factory=set, repr=False, compare=False)
 
-    def warn(self, subject: object, message: str) -> None:
-        """Warn about each subject once, however many batches and evaluations there are."""
-        if subject not in self._warned:
+    def warn(self, topic: str, keys: Keys = (), **details: object) -> None:
+        """Warn about the value at `keys` once, however many batches and evaluations there are."""
+        if (topic, keys) not in self._warned:
+            message = _WARNINGS[topic].format(place=place(keys), path=dotted(keys), **details)
             warnings.warn(message, OutsanWarning, stacklevel=2)
-            self._warned.add(subject)
+            self._warned.add((topic, keys))

@@ -1,29 +1,91 @@
-"""Replaces attributes of one object for a while, leaving its class alone."""
+"""Changes to single objects that last for one call. No class is touched."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import nn
+
+Result = TypeVar("Result")
 
 
-@contextmanager
-def replaced(namespace: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    """Set `values` for the length of a block. An entry that the block sets or removes stays that way."""
-    before = {name: namespace[name] for name in values if name in namespace}
-    namespace.update(values)
+class Overrides:
+    """Notes how to undo each change before making it, and undoing twice does no harm."""
+
+    def __init__(self) -> None:
+        self.in_use = True
+        self._undo: list[Callable[[], object]] = []
+
+    def set(self, instance: object, **values: Any) -> None:
+        """Give `instance` these attributes. One that someone else then sets or removes stays that way."""
+        # Not setattr, which a compiled module passes on to the module inside it.
+        self.set_items(vars(instance), values)
+
+    def set_items(self, mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> None:
+        """The same for the entries of a mapping."""
+        self.on_exit(
+            partial(_restore, mapping, values, {key: mapping[key] for key in values if key in mapping})
+        )
+        mapping.update(values)
+
+    def hook(self, module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+        """Register a forward pre-hook, which gets the keyword arguments too, and a forward hook."""
+        self.on_exit(partial(_unhook, module, (before, after)))
+        module.register_forward_pre_hook(before, with_kwargs=True)
+        module.register_forward_hook(after)
+
+    def on_exit(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo[-1]()
+            self._undo.pop()
+
+
+# A KeyboardInterrupt can arrive while changes are being undone. They then stay here until the next call.
+_pending: list[Overrides] = []
+
+
+def restore_on_exit(action: Callable[[Overrides], Result]) -> Result:
+    """Call `action`, and then undo the changes that it made through its argument.
+
+    This is no context manager, because an interrupt can keep `__exit__` from running at all.
+    """
+    finish_restoring()
+    overrides = Overrides()
     try:
-        yield
+        _pending.append(overrides)
+        result = action(overrides)
+        overrides.in_use = False
     finally:
-        for name, value in values.items():
-            if name in namespace and namespace[name] is value:
-                if name in before:
-                    namespace[name] = before[name]
-                else:
-                    del namespace[name]
+        overrides.in_use = False
+        finish_restoring()
+    return result
 
 
-def overridden(instance: object, **values: Any) -> AbstractContextManager[None]:
-    """Give `instance` these attributes for the length of a block."""
-    # Not setattr, which a compiled module passes on to the module inside it.
-    return replaced(vars(instance), values)
+def finish_restoring() -> None:
+    """Undo the changes of every call that has ended."""
+    for overrides in _pending[::-1]:
+        if not overrides.in_use:
+            overrides.undo()
+            if overrides in _pending:
+                _pending.remove(overrides)
+
+
+def _restore(mapping: MutableMapping[str, Any], values: Mapping[str, Any], before: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if key in mapping and mapping[key] is value:
+            if key in before:
+                mapping[key] = before[key]
+            else:
+                del mapping[key]
+
+
+def _unhook(module: nn.Module, ours: tuple[object, ...]) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in ours]:
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            del hooks[key]

@@ -3,29 +3,43 @@
 from __future__ import annotations
 
 import sys
-import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any, TypeVar
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import MethodType
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from outsan import paths
 from outsan.collect.memory import Folder, parse_folder
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.paths import Paths
 from outsan.training.ddp import protect
-from outsan.training.loop import run_collecting
+from outsan.training.loop import run_loop
 from outsan.training.options import Options
+from outsan.training.overrides import finish_restoring, restore_on_exit
 from outsan.training.step import Step
 
 Trainer = TypeVar("Trainer")
 
 _STATE = "_outsan"
-_METHODS = ("prediction_step", "evaluation_loop", "call_model_init")
+
+
+class _State(NamedTuple):
+    """This holds no reference to the trainer, so a copy of the trainer can share it."""
+
+    options: Options
+    replaced: dict[str, Any]  # The methods that were set on the instance before.
+    unprotect: Callable[[], None]
 
 
 def patch(
-    trainer: Trainer, *, keep: Paths | None = None, drop: Paths = (), spill: Folder | None = None
+    trainer: Trainer,
+    *,
+    keep: Paths | None = None,
+    drop: Paths = (),
+    spill: Folder | None = None,
+    per_example: Paths | None = None,
+    pad: int = -100,
+    loss: Literal["stock", "exact"] = "stock",
 ) -> Trainer:
     """Make one trainer evaluate whatever its model returns: exactly, in linear time, on any number of ranks.
 
@@ -35,26 +49,42 @@ def patch(
     Args:
         trainer: A `transformers.Trainer`, or an instance of any subclass.
         keep: A path in the model's output, to get that value as `predictions`; or a sequence of paths, to
-            get a dict by path. By default `predictions` has stock's order and nesting.
+            get a dict by path. By default `predictions` has Trainer's order and nesting.
         drop: The path or paths to leave out. Neither this nor `keep` affects the loss.
         spill: A folder to keep predictions in. They then arrive memory-mapped, and may exceed memory.
+        per_example: The path or paths of all the lists with one entry per example: in the model's output, a
+            label's name, or `predictions.<path>` after preprocessing. By default this is measured.
+        pad: The padding that outsan adds to integer predictions and inputs. Floats and labels get -100.
+        loss: `"stock"` keeps Trainer's mean of batch means. `"exact"` gives the mean over all counted labels,
+            whatever the batch size and the number of ranks.
 
     Returns:
         `trainer`.
     """
-    _require_trainer(trainer, "patch")
+    require_trainer(trainer, "patch")
     wanted = None if keep is None else paths.parse(keep, "keep")
     if wanted == ():
         raise OutsanValueError("keep is empty, so there would be no predictions. Pass None to keep all.")
+    if loss not in ("stock", "exact"):
+        raise OutsanValueError(f"loss is {loss!r}. Pass 'stock' or 'exact'.")
+    if isinstance(pad, bool) or not hasattr(pad, "__index__"):
+        raise OutsanTypeError(f"pad is {pad!r}. Pass an integer, such as tokenizer.pad_token_id.")
     chosen = Options(
-        keep if isinstance(keep, str) else wanted,
-        paths.parse(drop, "drop"),
-        None if spill is None else parse_folder(spill),
+        keep=keep if isinstance(keep, str) else wanted,
+        drop=paths.parse(drop, "drop"),
+        per_example=None if per_example is None else paths.parse(per_example, "per_example"),
+        pad=int(pad),
+        exact_loss=loss == "exact",
+        spill=None if spill is None else parse_folder(spill),
     )
-    if _STATE in vars(trainer):
-        vars(trainer)[_STATE].options = chosen
+    finish_restoring()
+    attributes = vars(trainer)
+    if _STATE in attributes:
+        attributes[_STATE] = attributes[_STATE]._replace(options=chosen)
     else:
-        _Patch(trainer, chosen)
+        replaced = {name: attributes[name] for name in _METHODS if name in attributes}
+        attributes[_STATE] = _State(chosen, replaced, protect(getattr(trainer, "model")))  # noqa: B009
+        _bind(trainer, list(_METHODS)).replaced = replaced
     return trainer
 
 
@@ -64,28 +94,33 @@ def unpatch(trainer: Trainer) -> Trainer:
     Returns:
         `trainer`.
     """
-    _require_trainer(trainer, "unpatch")
-    if _STATE in vars(trainer):
-        vars(trainer)[_STATE].remove()
+    require_trainer(trainer, "unpatch")
+    finish_restoring()
+    attributes = vars(trainer)
+    if _STATE in attributes:
+        state = attributes[_STATE]
+        for name in _bound(trainer):
+            del attributes[name]
+            if name in state.replaced:
+                attributes[name] = state.replaced[name]
+        state.unprotect()
+        del attributes[_STATE]
     return trainer
 
 
 def options(trainer: object) -> Options | None:
     """What `trainer` is patched with, if it is."""
-    state: _Patch | None = vars(trainer).get(_STATE)
+    state: _State | None = vars(trainer).get(_STATE)
     return state.options if state else None
-
-
-def _stock_class() -> Any:
-    return getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
 
 
 def is_trainer(value: object) -> bool:
     """Whether `value` is a `transformers.Trainer`, found out without importing transformers."""
-    return isinstance(value, _stock_class())
+    return isinstance(value, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 
 
-def _require_trainer(trainer: object, function: str) -> None:
+def require_trainer(trainer: object, function: str) -> None:
+    """Validate the `trainer` argument of `function`."""
     if not is_trainer(trainer):
         found = (
             f"the class {trainer.__name__}" if isinstance(trainer, type) else f"a {type(trainer).__name__}"
@@ -98,80 +133,80 @@ def _require_trainer(trainer: object, function: str) -> None:
         raise OutsanValueError(f"This trainer has no model yet. Call {function} at the end of __init__.")
 
 
-class _Patch:
-    """Stands in for three of a trainer's methods, and calls the trainer's own."""
+class _Methods:
+    """Stands in for some of a trainer's methods, and calls the trainer's own.
 
-    def __init__(self, trainer: Any, options: Options) -> None:
-        self.options: Options | None = options
+    Once the trainer is unpatched it only passes calls on, since someone may have wrapped it.
+    """
+
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._set_before = {name: vars(trainer)[name] for name in _METHODS if name in vars(trainer)}
-        self._unprotect = protect(trainer.model)
-        vars(trainer).update({name: getattr(self, name) for name in _METHODS} | {_STATE: self})
 
-    def remove(self) -> None:
-        attributes = vars(self._trainer)
-        del attributes[_STATE]
-        for name in _METHODS:
-            if attributes.get(name) == getattr(self, name):
-                del attributes[name]
-                attributes.update({name: self._set_before[name]} if name in self._set_before else {})
-        self._unprotect()
-        self.options = None  # Someone may have wrapped the stand-ins, which then only pass calls on.
+    @cached_property
+    def replaced(self) -> dict[str, Any]:
+        # Not in `__init__`: a copy of a trainer gets its stand-ins before its other attributes.
+        replaced: dict[str, Any] = vars(self._trainer)[_STATE].replaced
+        return replaced
 
     def _own(self, name: str) -> Callable[..., Any]:
-        method: Callable[..., Any] | None = self._set_before.get(name)
-        return method or types.MethodType(getattr(type(self._trainer), name), self._trainer)
+        method: Callable[..., Any] | None = self.replaced.get(name)
+        return method or MethodType(getattr(type(self._trainer), name), self._trainer)
+
+    def _options(self) -> Options | None:
+        state: _State | None = vars(self._trainer).get(_STATE)
+        return state.options if state and state.replaced is self.replaced else None
 
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        call = partial(self._own("prediction_step"), model, inputs, prediction_loss_only, *args, **kwargs)
-        if self.options is None:
-            return call()
-        ignore_keys = args[0] if args else kwargs.get("ignore_keys")
-        return Step(self._trainer, self.options, prediction_loss_only, ignore_keys).run(call, model, inputs)
+        own, options = self._own("prediction_step"), self._options()
+        if options is None:
+            return own(model, inputs, prediction_loss_only, *args, **kwargs)
+        step = vars(self._trainer).pop(Step.NEXT, None) or Step(self._trainer, options)
+        return step.run(own, model, inputs, prediction_loss_only, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        trainer, cls = self._trainer, self._trainer.__class__
-        if self.options is None or "evaluation_loop" in self._set_before:
-            return self._own("evaluation_loop")(*args, **kwargs)
-        if cls.evaluation_loop is _stock_class().evaluation_loop:
-            return run_collecting(trainer, self.options, self._own("evaluation_loop"), *args, **kwargs)
-        with _as_instance_of(_interposed(cls), trainer):
-            return self._own("evaluation_loop")(*args, **kwargs)
+        own, options = self._own("evaluation_loop"), self._options()
+        if options is None:
+            return own(*args, **kwargs)
+        is_stock = (
+            getattr(own, "__func__", None) is sys.modules["transformers.trainer"].Trainer.evaluation_loop
+        )
+        return restore_on_exit(
+            partial(run_loop, self._trainer, options, partial(own, *args, **kwargs), is_stock)
+        )
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._own("call_model_init")(*args, **kwargs)
-        if self.options is not None:
-            self._unprotect()
-            self._unprotect = protect(model)
+        model, attributes = self._own("call_model_init")(*args, **kwargs), vars(self._trainer)
+        if self._options() is not None:
+            attributes[_STATE].unprotect()
+            attributes[_STATE] = attributes[_STATE]._replace(unprotect=protect(model))
         return model
 
-
-@cache
-def _interposed(cls: type) -> type:
-    """A subclass of `cls` in which `super().evaluation_loop` reaches outsan just before it reaches stock.
-
-    A subclass's own loop reads what stock's returns, so the real predictions must be in there already. One
-    that never calls stock's gets real values from each step, and joins them itself.
-    """
-    stock = _stock_class()
-
-    def evaluation_loop(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with _as_instance_of(cls, trainer):
-            loop = partial(stock.evaluation_loop, trainer)
-            return run_collecting(trainer, vars(trainer)[_STATE].options, loop, *args, **kwargs)
-
-    between = type(stock.__name__, (stock,), {"evaluation_loop": evaluation_loop})
-    return types.new_class(
-        cls.__name__, (cls, between), exec_body=lambda body: body.update(__module__=cls.__module__)
-    )
+    def reduce(self, protocol: int) -> Any:
+        """How `copy` and `pickle` take the trainer apart. They look `__reduce_ex__` up on the instance."""
+        make, arguments, state, *rest = self._own("__reduce_ex__")(protocol)
+        names = list(_bound(self._trainer))
+        state = {name: value for name, value in state.items() if name not in names}
+        return _rebuild, (make, arguments, names), state, *rest
 
 
-@contextmanager
-def _as_instance_of(cls: type, trainer: Any) -> Iterator[None]:
-    before, trainer.__class__ = trainer.__class__, cls
-    try:
-        yield
-    finally:
-        trainer.__class__ = before
+_METHODS = {name: name for name in ("prediction_step", "evaluation_loop", "call_model_init")}
+_METHODS["__reduce_ex__"] = "reduce"
+
+
+def _bind(trainer: Any, names: list[str]) -> _Methods:
+    methods = _Methods(trainer)
+    vars(trainer).update({name: getattr(methods, _METHODS[name]) for name in names})
+    return methods
+
+
+def _bound(trainer: Any) -> list[str]:
+    """The names of the stand-ins that no one has replaced since."""
+    return [name for name in _METHODS if type(getattr(vars(trainer).get(name), "__self__", None)) is _Methods]
+
+
+def _rebuild(make: Callable[..., Any], arguments: tuple[Any, ...], names: list[str]) -> Any:
+    trainer = make(*arguments)
+    _bind(trainer, names)
+    return trainer

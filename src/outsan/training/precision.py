@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
 from outsan.caches import is_cache
-from outsan.training.overrides import overridden
+from outsan.training.overrides import Overrides
 
 
 @contextmanager
@@ -34,8 +34,7 @@ def generation_autocast(trainer: Any, model: nn.Module, inputs: Iterable[Any]) -
         autocast.__exit__(None, None, None)
 
 
-@contextmanager
-def caches_spared_from_casting(model: nn.Module) -> Iterator[None]:
+def spare_caches_from_casting(model: nn.Module, overrides: Overrides) -> None:
     """Let a cache pass accelerate, which calls `.float()` on whatever in the output has a 16-bit `dtype`.
 
     Caches such as MambaCache on 4.47 have one. The call is made inside `forward`, where no hook can reach.
@@ -46,7 +45,6 @@ def caches_spared_from_casting(model: nn.Module) -> Iterator[None]:
         wrapper = getattr(wrapper, "__wrapped__", None)
     # A compiled model would be compiled anew for each stand-in.
     if caster is None or hasattr(model, "_orig_mod") or model._compiled_call_impl is not None:
-        yield
         return
     inner = caster.model_forward
 
@@ -55,8 +53,7 @@ def caches_spared_from_casting(model: nn.Module) -> Iterator[None]:
         values = output.values() if isinstance(output, Mapping) else output if type(output) is tuple else ()
         for value in values:
             if is_cache(value) and "dtype" in getattr(value, "__dict__", ()) and not hasattr(value, "float"):
-                stack.enter_context(overridden(value, float=lambda cache=value: cache))
+                overrides.set(value, float=lambda cache=value: cache)
         return output
 
-    with overridden(caster, model_forward=forward), ExitStack() as stack:
-        yield
+    overrides.set(caster, model_forward=forward)

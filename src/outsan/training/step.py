@@ -7,108 +7,203 @@ on a cache right there, and it always forgets the fields' names, so all three ar
 from __future__ import annotations
 
 import copy
-import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
+from outsan.collect.collector import require_list
+from outsan.errors import OutsanValueError
+from outsan.paths import Keys
 from outsan.plain.sanitize import sanitize
+from outsan.plain.select import Selection
+from outsan.plain.tree import Plain, map_leaves, nodes
 from outsan.training import cleaning
 from outsan.training.options import Options
-from outsan.training.overrides import overridden, replaced
-from outsan.training.precision import caches_spared_from_casting, generation_autocast
-from outsan.training.rows import count_rows, main_input
+from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.training.precision import generation_autocast, spare_caches_from_casting
+
+_GENERATION_FLAGS = (
+    "For more than the sequences, generate needs return_dict_in_generate=True. For scores it also needs "
+    "output_scores=True, and for sequences_scores num_beams above 1."
+)
+
+
+def main_input(trainer: Any) -> str:
+    """The name of the input that Trainer hands to `compute_metrics`."""
+    return getattr(trainer.model, "main_input_name", "input_ids")
+
+
+def count_rows(trainer: Any, inputs: Any) -> int:
+    """The number of rows in a batch of inputs."""
+    values = [inputs.get(main_input(trainer)), *inputs.values()] if isinstance(inputs, Mapping) else inputs
+    tensors = (len(value) for value in values if isinstance(value, Tensor) and value.ndim)
+    lists = (len(value) for value in values if isinstance(value, list | tuple))
+    return next(tensors, None) or next(lists, 0)
 
 
 class Step:
-    """One call of `prediction_step`."""
+    """One call of `prediction_step`.
 
-    def __init__(
-        self, trainer: Any, options: Options, loss_only: bool, ignore_keys: list[str] | None
-    ) -> None:
-        self._trainer, self._options, self._loss_only = trainer, options, loss_only
-        if ignore_keys is None:
-            config = getattr(trainer.model, "config", None)
-            ignore_keys = getattr(config, "keys_to_ignore_at_inference", None) or []
-        self._ignored = ignore_keys
+    Attributes:
+        generated: The predictions come from `generate`.
+        has_fields: The predictions are the fields of the model's output, as Trainer's own step returns them.
+        scored_output: The model's output that the loss comes from.
+    """
+
+    # An evaluation leaves a Step under this name on the trainer, for the patched method to use.
+    NEXT = "_outsan_step"
+
+    def __init__(self, trainer: Any, options: Options, *, for_exact_loss: bool = False) -> None:
+        self._trainer, self._options, self._for_exact_loss = trainer, options, for_exact_loss
+        self._ignored: list[str] = []
         self._nested = False  # Inside `compute_loss` or `generate`, where the model's output is their own.
-        self._generated = False
+        self._tokens: Any = None
         self._output: Any = None
+        self._source: Any = None  # What the predictions are taken from, under the model's names.
+        self.generated = self.has_fields = False
+        self.scored_output: Any = None
 
-    def run(self, call: Callable[[], Any], model: Any, inputs: Any) -> tuple[Any, Any, Any]:
-        """The loss, predictions and labels of `call`, the trainer's step on `model` and `inputs`."""
-        with ExitStack() as stack:
-            for owner in {model, self._trainer.model}:
-                if hasattr(owner, "generate"):
-                    stack.enter_context(overridden(owner, generate=partial(self._generate, owner.generate)))
-            stack.enter_context(caches_spared_from_casting(model))
-            if not self._loss_only:
-                compute_loss = partial(self._compute_loss, self._trainer.compute_loss)
-                stack.enter_context(overridden(self._trainer, compute_loss=compute_loss))
-                stack.enter_context(model.register_forward_pre_hook(self._before_forward, with_kwargs=True))
-                stack.enter_context(model.register_forward_hook(self._after_forward))
-            loss, returned, labels = call()
+    def run(
+        self, own: Callable[..., Any], model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Any, Any]:
+        """The loss, predictions and labels of `own`, the trainer's step."""
+        trainer, ignored = self._trainer, args[0] if args else kwargs.get("ignore_keys")
+        default = getattr(getattr(trainer.model, "config", None), "keys_to_ignore_at_inference", None)
+        self._ignored = (default or []) if ignored is None else ignored
+        # Asked for the loss alone, TRL's and Liger's steps make no logits.
+        needs_logits = self._for_exact_loss and not getattr(trainer.args, "predict_with_generate", False)
+
+        def call(overrides: Overrides) -> Any:
+            self._watch(model, loss_only, overrides)
+            spare = copy.copy(inputs)
+            try:
+                return own(model, inputs, loss_only and not needs_logits, *args, **kwargs)
+            except AttributeError as error:
+                if not (self.generated and error.obj is self._output and hasattr(error.obj, "keys")):
+                    raise
+            # This step, like Seq2SeqTrainer's, takes what `generate` returns for a tensor. It gets one now.
+            self._tokens = cast(Any, self._output)["sequences"]
+            return own(model, spare, loss_only, *args, **kwargs)
+
+        loss, returned, labels = restore_on_exit(call)
+        if loss_only and needs_logits:
+            return loss, None, None
         if returned is not None:
             returned = self._predictions(returned, inputs)
-        return loss, returned, cleaning.tolerate(labels, ("label_ids",), self._options)
+        return loss, returned, cleaning.convertible(labels, ("label_ids",), self._options)
+
+    def _watch(self, model: Any, loss_only: bool, overrides: Overrides) -> None:
+        trainer = self._trainer
+        for owner in {model, trainer.model}:
+            if hasattr(owner, "generate"):
+                overrides.set(owner, generate=partial(self._generate, owner.generate))
+        spare_caches_from_casting(model, overrides)
+        if loss_only and not self._for_exact_loss:
+            return
+        overrides.set(trainer, compute_loss=partial(self._compute_loss, trainer.compute_loss))
+        overrides.hook(model, self._before_forward, self._after_forward)
+        if self._for_exact_loss and getattr(trainer.args, "average_tokens_across_devices", False):
+            # 4.47 multiplies the loss by the number of ranks for this, even without `num_items_in_batch`.
+            overrides.set(trainer.args, average_tokens_across_devices=False)
+        if getattr(getattr(trainer.accelerator, "parallelism_config", None), "cp_enabled", False):
+            overrides.set(trainer, _prepare_context_parallel_inputs=_refuse_context_parallelism)
 
     def _predictions(self, returned: Any, inputs: Any) -> Any:
         output, keep, drop = self._output, self._options.keep, self._options.drop
         if keep is not None:
-            if self._generated:  # The step has padded the tokens.
+            if self.generated:  # The step has padded the tokens.
                 output = {**(output if isinstance(output, Mapping) else {}), "sequences": returned}
-            return cleaning.kept(returned if output is None else output, keep, drop)
-        if not self._generated and _is_cut(returned, output, count_rows(self._trainer, inputs)):
+            try:
+                self._source, kept = cleaning.kept(returned if output is None else output, keep, drop)
+            except OutsanValueError as error:
+                error.args = (f"{error} {_GENERATION_FLAGS}",) if self.generated else error.args
+                raise
+            return kept
+        if not self.generated and _is_cut(returned, output, count_rows(self._trainer, inputs)):
             return output
         plain = cleaning.predictions(returned, self._options)
-        return sanitize(plain, drop=drop, copy=False) if output is None and drop else plain
+        fields = _identity(self._source) if isinstance(self._source, dict | tuple | list) else ()
+        self.has_fields = type(plain) in (tuple, list) and all(field in fields for field in _identity(plain))
+        plain = sanitize(plain, drop=drop, copy=False) if output is None and drop else plain
+        self._source = plain if output is None else self._source
+        return plain
 
-    @contextmanager
-    def _nesting(self) -> Iterator[bool]:
+    def named_lists(self, values: Plain) -> set[Keys]:
+        """Where the lists that `per_example` names are in `values`. They are known by the tensors in them."""
+        names, labels = self._trainer.label_names or ["labels"], values.get("label_ids")
+        several = len(names) > 1 and type(labels) is tuple and len(labels) == len(names)
+        by_name = values | (dict(zip(names, labels, strict=True)) if several else {names[0]: labels})
+        wanted = []
+        for path in self._options.per_example or ():
+            head = path.partition(".")[0]
+            source = by_name if by_name.get(head) is not None else self._source
+            try:
+                match = Selection(source, legacy=False).require(path, "per_example")
+            except OutsanValueError:
+                if source is by_name or self._output is None:
+                    raise
+                match = Selection(self._output, legacy=False).require(path, "per_example")  # It is not kept.
+            if match is not None:
+                require_list(path, match.value)
+                wanted.append(_identity(sanitize(match.value, copy=False, unknown="drop")))
+        return {
+            keys for keys, node in nodes(values) if type(node) in (list, tuple) and _identity(node) in wanted
+        }
+
+    def _within(self, call: Callable[[], Any]) -> Any:
         outer, self._nested = self._nested, True
         try:
-            yield outer
+            return call()
         finally:
             self._nested = outer
 
     def _compute_loss(
-        self, compute_loss: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+        self, own: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        with self._nesting() as nested, ExitStack() as stack:
+        if self._for_exact_loss and "num_items_in_batch" in kwargs:
+            kwargs["num_items_in_batch"] = None
+
+        def call(overrides: Overrides) -> Any:
             if isinstance(inputs, MutableMapping):
-                stack.enter_context(replaced(inputs, self._spare_copies(inputs)))
-            result = compute_loss(model, inputs, *args, **kwargs)
-        if nested or not (isinstance(result, tuple) and len(result) == 2):
+                overrides.set_items(inputs, self._spare_copies(inputs))
+            return own(model, inputs, *args, **kwargs)
+
+        result = self._within(partial(restore_on_exit, call))
+        if self._nested or not (isinstance(result, tuple) and len(result) == 2):
             return result
-        return result[0], self._disarm(result[1])
+        return result[0], self._cleaned(result[1])
 
     def _before_forward(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         return None if self._nested else (args, kwargs | self._spare_copies(kwargs))
 
     def _after_forward(self, _model: nn.Module, _args: Any, output: Any) -> Any:
+        if self._for_exact_loss:
+            self.scored_output = output
         # After generating, a step calls the model for the loss alone.
-        return None if self._nested or self._generated else self._disarm(output)
+        return None if self._nested or self.generated else self._cleaned(output)
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._nested:
             return generate(*args, **kwargs)
-        with (
-            self._nesting(),
-            generation_autocast(self._trainer, self._trainer.model, (*args, *kwargs.values())),
-        ):
-            output = generate(*args, **kwargs | self._spare_copies(kwargs))
-        self._generated, self._output = True, output
-        # Stock can take nothing but the tokens. A subclass that asks for a dict means to read it.
-        from_stock = sys._getframe(1).f_globals.get("__name__", "").startswith("transformers.")
-        return output["sequences"] if from_stock and isinstance(output, Mapping) else output
+        if self._tokens is not None:
+            return self._tokens
+        with generation_autocast(self._trainer, self._trainer.model, (*args, *kwargs.values())):
+            self._output = self._within(partial(generate, *args, **kwargs | self._spare_copies(kwargs)))
+        self.generated = True
+        return self._output
 
-    def _disarm(self, output: Any) -> Any:
-        if not self._generated:
-            self._output = output
-        return cleaning.disarm(output, self._ignored, self._options)
+    def _cleaned(self, output: Any) -> Any:
+        cleaned = cleaning.safe_output(output, self._ignored, self._options)
+        if not self.generated:
+            self._output, self._source = (
+                output,
+                dict(cleaned.items()) if isinstance(cleaned, dict) else cleaned,
+            )
+        if self._for_exact_loss:
+            self.scored_output = output
+        return cleaned
 
     def _spare_copies(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Copies for the model to edit of all that `compute_metrics` may get."""
@@ -120,8 +215,24 @@ class Step:
         }
 
 
+def _identity(tree: Plain) -> Any:
+    """The entries of a container, with each tensor replaced by its place in memory."""
+    entries = list(tree.values() if isinstance(tree, dict) else tree)
+    return map_leaves(
+        lambda leaf: (leaf.data_ptr(), leaf.shape) if isinstance(leaf, Tensor) else id(leaf), entries
+    )
+
+
+def _refuse_context_parallelism(*_: Any, **__: Any) -> Any:
+    raise OutsanValueError(
+        "Under context parallelism each rank holds only a part of each sequence, so outsan cannot give "
+        "predictions or an exact loss. Evaluate with prediction_loss_only=True and loss='stock', or without "
+        "context parallelism."
+    )
+
+
 def _is_cut(returned: Any, output: Any, rows: int) -> bool:
-    """Whether stock took a bare tensor for a tuple, and dropped a row as the loss or unwrapped a lone one."""
+    """Whether Trainer took a bare tensor for a tuple: it drops a row as the loss, or unwraps a lone one."""
     if not (isinstance(output, Tensor) and isinstance(returned, Tensor) and output.shape[:1] == (rows,)):
         return False
     cuts = (output[1:], *output[:2][-1:]) if rows <= 2 else (output[1:],)

@@ -1,0 +1,98 @@
+"""A batch without its data: enough to plan a join, and small enough to send to all ranks."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsan.errors import UnsupportedValueError
+from outsan.paths import Keys, place
+from outsan.plain.tree import Plain, leaves, nodes, refill, replace
+
+
+class Spec(NamedTuple):
+    """A tensor's shape and dtype."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass
+class PerExample:
+    """In a skeleton, a list with one entry per example. It counts as one leaf."""
+
+    entries: list[Any]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Layout:
+    """The structure of a batch. Batches of one structure share an instance.
+
+    Attributes:
+        skeleton: The batch, with each tensor replaced by its number.
+        specs: The tensors, by that number.
+        examples: How many examples the batch has, if its positions are known.
+    """
+
+    skeleton: Any
+    specs: tuple[Spec, ...]
+    examples: int | None
+
+
+@dataclass(slots=True)
+class BatchRecord:
+    """One batch, or `count` small ones of one layout that were added in a row.
+
+    Attributes:
+        positions: The position of each example in the dataset. It is negative for a filler: an example that
+            is only there to fill the batch up.
+        number: The place of the first batch among those of its rank.
+        rank: The process that holds the data.
+    """
+
+    layout: Layout
+    positions: array[int] | None
+    number: int
+    count: int = 1
+    rank: int = 0
+
+
+def flatten(plain: Plain, lists: Collection[Keys] = ()) -> tuple[Any, list[Tensor]]:
+    """The skeleton and the tensors of a batch. `lists` are the keys of its per-example lists."""
+    tensors, skeleton = leaves(plain), refill(plain, count())
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            keys = next(keys for keys, node in nodes(plain) if node is tensor)
+            raise UnsupportedValueError(
+                f"The tensor at {place(keys)} is sparse, nested, quantized or on the meta device, so it "
+                "cannot be joined. Pass a dense tensor that holds data."
+            )
+    return mark_lists(skeleton, lists) if lists else skeleton, tensors
+
+
+def mark_lists(skeleton: Any, lists: Collection[Keys]) -> Any:
+    """`skeleton` with the lists at these keys marked as `PerExample`. An outer list wins over those in it."""
+    found = [(keys, node) for keys, node in nodes(skeleton) if keys in lists and type(node) in (list, tuple)]
+    for keys, node in reversed(found):
+        skeleton = replace(skeleton, keys, PerExample(list(node)))
+    return skeleton
+
+
+def specs_of(tensors: Iterable[Tensor]) -> tuple[Spec, ...]:
+    return tuple([Spec(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+
+
+def offsets(specs: Sequence[Spec]) -> list[int]:
+    """Where each tensor starts when they lie end to end, aligned for any dtype, and where the last ends."""
+    return list(accumulate([-(-spec.nbytes // 16) * 16 for spec in specs], initial=0))

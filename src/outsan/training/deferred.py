@@ -1,0 +1,47 @@
+"""What Trainer's loop holds in place of the values that outsan has stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsan.errors import OutsanValueError
+
+# All that the loop does with a gathered value, from 4.37 to 5.27, besides concatenating and reading it.
+_UNCHANGED = {torch.atleast_1d, Tensor.cpu, Tensor.detach, Tensor.repeat}
+_PROPERTIES = {Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
+
+
+class Deferred(Tensor):
+    """An empty tensor that stands for one field over some steps. `numpy()` gives the joined values."""
+
+    read: Callable[[range], Any]
+    steps: range
+
+    @classmethod
+    def of(cls, read: Callable[[range], Any], steps: range) -> Deferred:
+        deferred = torch.empty(0, device="cpu").as_subclass(cls)
+        deferred.read, deferred.steps = read, steps
+        return deferred
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _UNCHANGED:
+            return args[0]
+        if function in _PROPERTIES:
+            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
+        if function is Tensor.numpy:
+            return args[0].read(args[0].steps)
+        if function is torch.cat and all(type(part) is cls for part in args[0]):
+            return cls.of(args[0][0].read, range(args[0][0].steps.start, args[0][-1].steps.stop))
+        raise OutsanValueError(
+            f"This trainer's evaluation_loop calls {getattr(function, '__name__', function)} on a gathered "
+            "value, which outsan keeps until the loop ends. Do that in preprocess_logits_for_metrics or "
+            "compute_metrics, or gather with accelerator.gather_for_metrics and patch with loss='stock'."
+        )
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"<values of steps {self.steps}, kept by outsan>"

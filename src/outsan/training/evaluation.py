@@ -1,0 +1,197 @@
+"""One pass over a dataloader: a record of each batch on this rank, and their join across ranks."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsan.collect.exchange import join
+from outsan.collect.plan import Plan
+from outsan.collect.record import BatchRecord, Spec
+from outsan.collect.store import Store, device_for
+from outsan.errors import OutsanValueError, StructureMismatchError
+from outsan.paths import Keys
+from outsan.plain.tree import Plain, leaves, map_leaves, nodes, refill, replace
+from outsan.training.loader import Loader
+from outsan.training.measuring import Measurements
+from outsan.training.options import IGNORED
+from outsan.training.runner import Batch, Runner
+from outsan.training.step import count_rows
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
+
+class _Status(NamedTuple):
+    """What a rank tells the others at each step, so that all draw the same conclusions."""
+
+    fields: list[str]
+    tensors: int
+    lists: dict[Keys, bool]
+    stacked: set[Keys]
+    loss: tuple[float, int] | list[int]  # The exact loss's sum and count, or the examples to get them from.
+
+
+class Evaluation:
+    """Records each step, and joins the records when the loop reads them."""
+
+    def __init__(self, runner: Runner, loader: Loader, predicting: bool) -> None:
+        self._runner, self._loader, self._options, self._ranks = runner, loader, runner.options, runner.ranks
+        args = runner.trainer.args
+        self.steps = 0
+        self.metrics_at_each_step = getattr(args, "batch_eval_metrics", False)
+        self._concatenated = getattr(args, "eval_do_concat_batches", True)
+        self._kept = predicting or not self.metrics_at_each_step
+        generating = getattr(args, "predict_with_generate", False)
+        self._measurements = Measurements(self._options, self._probe, generating)
+        self._store = Store(IGNORED, folder=self._options.spill)
+        self._arrays: dict[range, dict[str, Any]] = {}
+        self._latest: dict[str, Any] = {}
+        self._latest_inputs: Any = None
+        self._stacked: set[Keys] = set()
+        self._losses: list[tuple[float, int]] = []
+        shard = partial(loader.shard_index, self._ranks.rank, runner.trainer.accelerator)
+        shards = self._ranks.all_gather(shard, "is starting to evaluate")
+        self._first_of_shard = shards.index(shards[self._ranks.rank]) == self._ranks.rank
+
+    def step(self, inputs: Any) -> tuple[Batch, bool]:
+        """Run and record a batch. Also return whether it has as many tensors on every rank."""
+        batches: list[Batch] = []
+        alone = Store(IGNORED, device=None) if self.metrics_at_each_step or not self._concatenated else None
+        self._latest = {}
+        statuses = self._ranks.all_gather(partial(self._step, inputs, batches, alone), "is taking a step")
+        for rank, status in enumerate(statuses):
+            if status.fields != statuses[0].fields:
+                sides = f"rank 0 returned {statuses[0].fields} but rank {rank} returned {status.fields}"
+                raise StructureMismatchError(
+                    f"At step {self.steps}, {sides}. Give all batches labels, or none."
+                )
+            self._measurements.lists |= status.lists
+            self._stacked |= status.stacked
+            self._losses.append(status.loss if isinstance(status.loss, tuple) else self._loss_of(status.loss))
+        [batch] = batches
+        if batch.values and alone is not None:
+            self._latest = self._unstack(batch.values if self._ranks.size == 1 else self._join(alone, False))
+            if self._kept and not self._concatenated:
+                self._ranks.run(self._keep_latest)
+        self.steps += 1
+        return batch, len({status.tensors for status in statuses}) == 1
+
+    def _step(self, inputs: Any, batches: list[Batch], alone: Store | None) -> _Status:
+        rows = count_rows(self._runner.trainer, inputs)
+        positions = self._loader.positions(self.steps, self._ranks.rank, rows)
+        real = [position for position in positions if position >= 0]
+        wanted = self._first_of_shard and (bool(real) or not positions)
+        if wanted and not self._loader.indexed:
+            self._latest_inputs = copy.copy(inputs)
+        batches.append(batch := self._runner.run(inputs))
+        values, terms = batch.values, batch.terms
+        if (values or terms) and self._loader.hides_fillers:
+            self._options.warn("hidden fillers")
+        if values and "loss" in self._runner.included and (terms or _is_one_number(batch.loss)):
+            values["losses"] = (
+                terms.means(len(positions)) if terms else batch.loss.detach().repeat(len(positions))
+            )
+        if values and wanted and self._kept and self._concatenated:
+            self._store.add(map_leaves(_widen, values), positions, number=self.steps)
+        if values and wanted and alone is not None:
+            alone.add(values, positions, number=self.steps)
+        loss = (terms.total(len(real), len(positions)) or real) if terms and wanted else (0.0, 0)
+        fields = [*batch.returned] if batch.loss is None else ["loss", *batch.returned]
+        return _Status(fields, len(leaves(batch.returned)), batch.lists, batch.stacked, loss)
+
+    def _loss_of(self, positions: list[int]) -> tuple[float, int]:
+        if not self._loader.indexed:
+            raise OutsanValueError(
+                "loss='exact' cannot leave out the examples that fill this stream's last batch, because the "
+                "batch does not have one row per example. Use a dataset that can be indexed."
+            )
+        collate = partial(self._loader.collate, positions)
+        return self._runner.probe(collate, lambda batch: batch.terms and batch.terms.total(1, 1)) or (0.0, 0)
+
+    def exact_loss(self, _steps: range) -> Any:
+        """The exact loss, as the array of losses whose mean the loop reports."""
+        total, count = torch.tensor(self._losses, dtype=torch.float64, device="cpu").sum(0)
+        return (total / count)[None].numpy()
+
+    def _keep_latest(self) -> None:
+        self._store.add(map_leaves(_widen, self._latest), number=self.steps)
+        stored = self._store.load(len(self._store.records) - 1)
+        self._arrays[range(self.steps, self.steps + 1)] = refill(self._latest, (t[0].numpy() for t in stored))
+
+    def arrays(self, steps: range, sort: bool) -> dict[str, Any]:
+        """The fields of `steps` as NumPy arrays. Unless read before, they are all that is stored."""
+        if self._kept and steps not in self._arrays:
+            store, self._store = self._store, Store(IGNORED, folder=self._options.spill)
+            if sort and self._loader.shuffled and not self._loader.indexed:
+                self._options.warn("unknown order")
+            joined = self._join(store, sort and self._loader.shuffled and self._loader.indexed)
+            self._arrays[steps] = map_leaves(Tensor.numpy, self._unstack(joined or {}))
+        return self._arrays.get(steps, {})
+
+    def for_metrics(self) -> dict[str, Any]:
+        """The fields for `compute_metrics`, where they may differ from those that the loop has read."""
+        if self.metrics_at_each_step:
+            device = self._runner.trainer.args.device
+            return dict(map_leaves(lambda tensor: tensor.to(device_for(device, tensor.dtype)), self._latest))
+        read = list(self._arrays.values())
+        names = [name for name in ("inputs", "losses") if read and name in read[0]]
+        if self._concatenated:
+            return {name: read[0][name] for name in names if len(read) == 1}
+        return {name: [step[name] for step in read] for name in names}
+
+    def _unstack(self, values: Plain) -> Plain:
+        for keys, node in list(nodes(values)) if self._stacked else ():
+            values = replace(values, keys, node.unbind(1)) if keys in self._stacked else values
+        return values
+
+    def _join(self, store: Store, sort: bool) -> Plain:
+        def name(record: BatchRecord) -> str:
+            return f"batch {record.number}" + (f" of rank {record.rank}" if self._ranks.size > 1 else "")
+
+        def plan_for(records: list[BatchRecord]) -> Plan:
+            return self._measurements.plan(sorted(records, key=lambda record: record.number), name, sort)
+
+        def pad_for(keys: Keys, spec: Spec) -> float:
+            integer = not (spec.dtype.is_floating_point or spec.dtype.is_complex or spec.dtype is torch.bool)
+            return self._options.pad if keys[0] in ("predictions", "inputs") and integer else IGNORED
+
+        try:
+            return join(self._ranks, lambda: store, plan_for, pad_for=pad_for, consume=True)
+        except StructureMismatchError as error:
+            error.args = (f"{error} To choose fields, patch with keep or drop.",)
+            raise
+
+    def _probe(self, record: BatchRecord, slots: Sequence[int], read: Callable[[Plain], Any]) -> Any:
+        positions = [max(position, ~position) for position in record.positions or ()]
+        collate: Callable[[], Any] = partial(self._loader.collate, [positions[slot] for slot in slots])
+        if not self._loader.indexed:
+            # A stream cannot be read again, so this takes rows of the last batch of that record's rank.
+            rows = partial(_rows_of, self._latest_inputs, slots, len(positions))
+            own = self._ranks.rank == record.rank
+            shared = self._ranks.all_gather(lambda: rows() if own else {}, "is measuring")
+            collate = shared[record.rank].copy
+        return self._runner.probe(collate, lambda batch: read(batch.values))
+
+
+def _rows_of(inputs: Mapping[str, Any], slots: Sequence[int], examples: int) -> dict[str, Any]:
+    rows = dict(inputs)
+    for name, value in inputs.items():
+        if isinstance(value, list) or (isinstance(value, Tensor) and value.ndim):
+            if len(value) != examples:
+                raise OutsanValueError(f"the batch's {name!r} does not have one row per example")
+            rows[name] = [value[slot] for slot in slots] if isinstance(value, list) else value[[*slots]].cpu()
+    return rows
+
+
+def _is_one_number(loss: Any) -> bool:
+    return isinstance(loss, Tensor) and loss.shape in ((), (1,))
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    """NumPy has no bfloat16 or float8, so like Trainer this gives float32."""
+    return tensor.float() if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS else tensor

@@ -1,0 +1,201 @@
+"""The loss of each label, computed from logits and labels and confirmed against the trainer's own loss."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outsan.errors import OutsanValueError
+from outsan.training.options import IGNORED, Options
+
+# Logits are reduced in pieces of this many values, so that no second tensor of their size is needed.
+_PIECE = 1 << 21
+
+
+class Terms(NamedTuple):
+    """For each row of a batch, the sum of the loss over its counted labels, and their number."""
+
+    sums: Tensor
+    counts: Tensor
+
+    def total(self, real: int, examples: int) -> tuple[float, int] | None:
+        """Both, added up over the first `real` of its `examples`. None if its rows are not examples."""
+        if real != examples != len(self.sums):
+            return None
+        rows = None if real == examples else real
+        return float(self.sums[:rows].sum()), int(self.counts[:rows].sum())
+
+    def means(self, examples: int) -> Tensor:
+        """The loss of each example. It is NaN where no label counts."""
+        if len(self.sums) != examples:
+            raise OutsanValueError(
+                f"loss='exact' cannot give each example's loss, because a batch of {examples} examples has "
+                f"{len(self.sums)} rows of labels. Take 'loss' out of include_for_metrics."
+            )
+        return (self.sums / self.counts).float()
+
+
+class NoExactLoss(OutsanValueError):
+    """No known formula gives the trainer's loss."""
+
+
+class _Logits:
+    """The reductions over classes that all forms of cross-entropy share."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.values = logits
+
+    def _reduced(self, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+        classes = self.values.shape[-1]
+        pieces = torch.split(self.values.reshape(-1, classes), max(_PIECE // classes, 1))
+        return torch.cat([reduce(piece.float(), -1) for piece in pieces]).view(self.values.shape[:-1])
+
+    @cached_property
+    def normalizer(self) -> Tensor:
+        return self._reduced(torch.logsumexp)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return self._reduced(torch.mean)
+
+
+# A formula gives the loss at each label and whether it counts, or None if it does not fit these tensors.
+Formula = Callable[[_Logits, Tensor], "tuple[Tensor, Tensor] | None"]
+
+
+def _cross_entropy(shifted: bool, smoothing: float) -> Formula:
+    def formula(logits: _Logits, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+        *positions, classes = logits.values.shape
+        if labels.is_floating_point() or not positions or (shifted and labels.ndim < 2):
+            return None
+        if shifted:
+            labels = functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+        if len(positions) == labels.ndim == 2 and positions[1] > labels.shape[1]:
+            # Prompt tuning and some multimodal models put positions of their own in front.
+            labels = functional.pad(labels, (positions[1] - labels.shape[1], 0), value=IGNORED)
+        if labels.numel() != math.prod(positions):
+            return None
+        labels = labels.reshape(positions).long()
+        counted = (labels >= 0) & (labels < classes)
+        chosen = logits.values.gather(-1, (labels * counted)[..., None])[..., 0].float()
+        return logits.normalizer - (chosen.lerp(logits.mean, smoothing) if smoothing else chosen), counted
+
+    return formula
+
+
+def _elementwise(loss: Callable[..., Tensor]) -> Formula:
+    def formula(logits: _Logits, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+        if labels.numel() != logits.values.numel():
+            return None
+        terms = loss(logits.values.float(), labels.float().view_as(logits.values), reduction="none")
+        return terms, torch.ones_like(terms, dtype=torch.bool)
+
+    return formula
+
+
+class ExactLoss:
+    """Narrows the formulas down, batch by batch, to the one that the trainer uses."""
+
+    def __init__(self, trainer: Any, options: Options) -> None:
+        self._trainer, self._options = trainer, options
+        self._formulas: dict[str, Formula] = {}
+        for smoothing in dict.fromkeys([trainer.args.label_smoothing_factor, 0.0]):
+            name = "smoothed cross-entropy" if smoothing else "cross-entropy"
+            self._formulas[f"shifted {name}"] = _cross_entropy(True, smoothing)
+            self._formulas[name] = _cross_entropy(False, smoothing)
+        self._formulas["mean squared error"] = _elementwise(functional.mse_loss)
+        self._formulas["binary cross-entropy"] = _elementwise(functional.binary_cross_entropy_with_logits)
+
+    def confirm(self, loss: Tensor | None, output: Any, inputs: Mapping[str, Any]) -> Terms | None:
+        """The terms of a batch, given the `loss` of the trainer's step and the `output` that it came from."""
+        if loss is None:
+            return None
+        pairs, reported = self._pairs(output, inputs), float(loss.detach().float().mean())
+        found = {name: terms for name, formula in self._formulas.items() if (terms := _terms(formula, pairs))}
+        errors = {
+            (name, extra): _distance(terms, reported - extra)
+            for name, terms in found.items()
+            for extra in self._aux(output)
+        }
+        # The model may have worked in the precision of its logits.
+        tolerance = max(
+            3e-5, *(2 * torch.finfo(t.dtype).eps for t in (loss, *(each.values for each, _ in pairs)))
+        )
+        best = min(errors, key=errors.__getitem__, default=None)
+        if best is None or errors[best] > tolerance:
+            means = ", ".join(f"{name} gives {_mean(terms):.6g}" for name, terms in found.items())
+            means = means or "its logits and labels fit no cross-entropy and no mean squared error"
+            raise NoExactLoss(
+                f"loss='exact' cannot reproduce this trainer's loss: its step gives {reported:.6g} for a "
+                f"batch, but {means}. It may weight classes or add terms of its own. Patch with loss='stock'."
+            )
+        close = {name for (name, _), error in errors.items() if error <= tolerance}
+        self._formulas = {name: formula for name, formula in self._formulas.items() if name in close}
+        if best[1]:
+            self._options.warn("aux_loss")
+        return found[best[0]]
+
+    def _pairs(self, output: Any, inputs: Mapping[str, Any]) -> list[tuple[_Logits, Tensor]]:
+        """Each tensor of labels with its logits: `logits`, or the first outputs, as in question answering."""
+        names = ["shift_labels"] if "shift_labels" in inputs else self._trainer.label_names or ["labels"]
+        labels = [value for name in names if isinstance(value := inputs.get(name), Tensor) and value.ndim]
+        fields = (
+            output.values()
+            if isinstance(output, Mapping)
+            else output
+            if isinstance(output, tuple | list)
+            else [output]
+        )
+        if isinstance(output, Mapping) and "logits" in output:
+            fields = [output["logits"]]
+        logits = [
+            each.detach()
+            for each in fields
+            if isinstance(each, Tensor) and each.ndim and each.is_floating_point()
+        ]
+        return [
+            (_Logits(first), second.to(first.device)) for first, second in zip(logits, labels, strict=False)
+        ]
+
+    def _aux(self, output: Any) -> Iterator[float]:
+        """What a mixture of experts may have added to the loss. Its weight has a different name in each."""
+        yield 0.0
+        aux = output.get("aux_loss") if isinstance(output, Mapping) else None
+        if isinstance(aux, Tensor) and aux.numel() == 1:
+            config = getattr(self._trainer.model, "config", None)
+            for owner in (self._trainer, config, *getattr(config, "__dict__", {}).values()):
+                settings = getattr(owner, "__dict__", {}).items()
+                yield from (
+                    float(aux) * value for key, value in settings if "aux" in key and type(value) is float
+                )
+            yield float(aux)
+
+
+def _terms(formula: Formula, pairs: list[tuple[_Logits, Tensor]]) -> Terms | None:
+    sums, counts = [], []
+    for logits, labels in pairs:
+        if (found := formula(logits, labels)) is None:
+            return None
+        terms, counted = (each.reshape(len(labels), -1).cpu() for each in found)
+        sums.append(terms.double().where(counted, 0.0).sum(1))
+        counts.append(counted.sum(1))
+    return Terms(torch.stack(sums).sum(0), torch.stack(counts).sum(0)) if pairs else None
+
+
+def _mean(terms: Terms) -> float:
+    return float(terms.sums.sum() / terms.counts.sum())
+
+
+def _distance(terms: Terms, loss: float) -> float:
+    mean = _mean(terms)
+    if not terms.counts.any():  # The mean of nothing is NaN in torch, and 0 in TRL.
+        return 0.0 if math.isnan(loss) or not loss else math.inf
+    if not (math.isfinite(mean) and math.isfinite(loss)):
+        return 0.0 if math.isfinite(mean) == math.isfinite(loss) else math.inf
+    return abs(mean - loss) / max(abs(loss), 0.1)

@@ -1,0 +1,158 @@
+"""Runs the trainer's step on one batch, on all ranks together: for the evaluation, or aside from it."""
+
+from __future__ import annotations
+
+import copy
+import random
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from outsan.collect.ranks import Ranks
+from outsan.paths import Keys
+from outsan.plain.tree import Plain, map_leaves, nodes, replace
+from outsan.training import cleaning
+from outsan.training.exact_loss import ExactLoss, Terms
+from outsan.training.options import Options
+from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.training.step import Step, main_input
+
+Result = TypeVar("Result")
+
+
+def ranks_of(trainer: Any) -> Ranks | None:
+    """The trainer's ranks. None under XLA, which has a transport of its own."""
+    ranks, size = Ranks.of(None), trainer.accelerator.num_processes
+    # With one process, the program's process group is not this trainer's.
+    return Ranks() if size == 1 else ranks if size == ranks.size else None
+
+
+class Batch(NamedTuple):
+    """What one step gave.
+
+    Attributes:
+        returned: The fields that the loop gets.
+        values: The fields to keep: plain, detached and preprocessed.
+        terms: The exact loss of each row.
+        lists: Whether the list at some keys of `values` has one entry per example, where the step shows it.
+        stacked: The keys of the tensors that stand for a tuple with one entry per generated token.
+    """
+
+    loss: Any
+    returned: dict[str, Any]
+    values: dict[str, Plain]
+    terms: Terms | None
+    lists: dict[Keys, bool]
+    stacked: set[Keys]
+
+
+class Runner:
+    """Calls `step(model, inputs, *args, **kwargs)`, a patched `prediction_step`, on any inputs."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        options: Options,
+        ranks: Ranks,
+        step: Callable[..., Any],
+        model: Any,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self.trainer, self.options, self.ranks = trainer, options, ranks
+        self._step, self._model, self._args, self._kwargs = step, model, args, kwargs
+        self._preprocess = trainer.preprocess_logits_for_metrics
+        self.exact_loss = ExactLoss(trainer, options) if options.exact_loss else None
+        self.included: set[str] = set()  # What `compute_metrics` gets besides predictions and labels.
+        if trainer.compute_metrics is not None:
+            self.included.update(getattr(trainer.args, "include_for_metrics", None) or ())
+            self.included.update(["inputs"] * getattr(trainer.args, "include_inputs_for_metrics", False))
+
+    def run(self, inputs: Any) -> Batch:
+        """Run a step. Call this within `ranks.all_gather`, so that all ranks hear of a failure."""
+        return restore_on_exit(partial(self._run, inputs))
+
+    def _run(self, inputs: Any, overrides: Overrides) -> Batch:
+        trainer, options = self.trainer, self.options
+        if self.ranks.size > 1:
+            # A step may itself wait for the other ranks, as TRL's do. It must first hear if one has failed.
+            for name in ("gather", "reduce", "pad_across_processes"):
+                own = getattr(trainer.accelerator, name)
+                overrides.set(trainer.accelerator, **{name: partial(self._after_status, own)})
+        given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Label smoothing takes the labels out.
+        step = Step(trainer, options, for_exact_loss=self.exact_loss is not None)
+        overrides.set(trainer, **{Step.NEXT: step})
+        loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
+
+        fields = {"predictions": predictions, "label_ids": labels}
+        returned = _detached({name: value for name, value in fields.items() if value is not None})
+        values, stacked = dict(returned), set()
+        lists: dict[Keys, bool] = {("label_ids",): False} if len(trainer.label_names) > 1 else {}
+        if predictions is not None and self._preprocess is not None:
+            preprocessed = self._preprocess(returned["predictions"], returned.get("label_ids"))
+            values["predictions"] = _detached(cleaning.preprocessed(preprocessed, options))
+        elif step.has_fields:
+            lists["predictions",] = False
+        elif step.generated:
+            # `generate` gives scores as a tuple with one entry per token. As one tensor, they can be padded.
+            for keys, node in list(nodes(values.get("predictions"), ("predictions",))):
+                if type(node) is tuple and len({getattr(each, "shape", None) for each in node} ^ {None}) == 2:
+                    values = replace(values, keys, torch.stack(node, 1))
+                    stacked.add(keys)
+        if values and "inputs" in self.included and (main := given.get(main_input(trainer))) is not None:
+            returned["inputs"], plain = main, cleaning.convertible(main, ("inputs",), options)
+            if plain is not None and not getattr(trainer.args, "batch_eval_metrics", False):
+                values["inputs"] = _detached(plain)
+        if values and options.per_example:
+            lists |= dict.fromkeys(step.named_lists(values), True)
+        terms = self.exact_loss.confirm(loss, step.scored_output, given) if self.exact_loss else None
+        return Batch(loss, returned, values, terms, lists, stacked)
+
+    def _after_status(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.ranks.all_gather(lambda: None, "is gathering within a step")
+        return collective(*args, **kwargs)
+
+    def probe(self, collate: Callable[[], Any], read: Callable[[Batch], Result]) -> Result:
+        """Run a step that is no part of the evaluation, and return what rank 0 has `read` from it.
+
+        The random state and the trainer's attributes are restored: TRL's steps, for one, add to its metrics.
+        """
+
+        def run(overrides: Overrides) -> Result:
+            import numpy  # transformers requires it.
+
+            attributes, device = vars(self.trainer), self.trainer.args.device
+            overrides.on_exit(partial(_reset, attributes, dict(attributes)))
+            overrides.on_exit(partial(random.setstate, random.getstate()))
+            overrides.on_exit(partial(numpy.random.set_state, numpy.random.get_state()))
+            attributes.update(
+                {key: _copied(value, 3) for key, value in attributes.items() if "dataset" not in key}
+            )
+            devices = [] if device.type in ("cpu", "mps") else [device]
+            with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+                return read(self.run(self.trainer._prepare_input(collate())))
+
+        return self.ranks.all_gather(lambda: restore_on_exit(run), "is measuring")[0]
+
+
+def _detached(values: Plain) -> Plain:
+    return map_leaves(Tensor.detach, values)
+
+
+def _copied(value: Any, depth: int) -> Any:
+    """`value` with its dicts, lists and sets copied, down to `depth`."""
+    if not depth or not isinstance(value, dict | list | set):
+        return value
+    twin = copy.copy(value)
+    for key in () if isinstance(value, set) else value if isinstance(value, dict) else range(len(value)):
+        twin[key] = _copied(value[key], depth - 1)  # type: ignore[index]
+    return twin
+
+
+def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.update(before)
+    for key in attributes.keys() - before.keys():
+        del attributes[key]
