@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+from outsan.versions.releases import RELEASES
 from tests.test_interface import PUBLIC
 
 ROOT = Path(__file__).parent.parent
@@ -15,8 +16,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.skipif(
-    f'newest = {{ transformers = "{transformers.__version__}"'
-    not in (ROOT / "matrix" / "cells.toml").read_text(),
+    transformers.__version__ != RELEASES[-1].transformers,
     reason="the manual is written for the newest transformers",
 )
 @pytest.mark.parametrize(

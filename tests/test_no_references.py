@@ -143,6 +143,16 @@ def a_round_trip(watch):
     return outsan.from_legacy(legacy, llama(num_hidden_layers=1).config)
 
 
+@case("compare")
+def compare(watch):
+    comparison = outsan.compare(watch.output(), watch.output())
+    with failing():
+        comparison.raise_if_failed()
+    with failing():
+        outsan.compare([watch.tensor(), object()], [watch.tensor(), object()])
+    return comparison
+
+
 @case("indices")
 def indices(watch):
     return outsan.indices(watch.tensor())

@@ -82,7 +82,7 @@ def test_two_chunks_get_the_gradients_of_one_pass(name):
         assert_close(gradients(second_chunk(detach=True)), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["hybrid", "t5", "mamba", "jamba", "qwen3_next", "compressed"])
+@pytest.mark.parametrize("name", ["hybrid", "t5", "mamba", "jamba", "qwen3_next", "indexed"])
 def test_every_part_of_a_cache_keeps_its_graph(name):
     kind = named(name)
     run = kind.run()

@@ -33,6 +33,8 @@ args = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, report_t
 model = transformers.BertForSequenceClassification(config)
 transformers.Trainer(model, args, train_dataset=data, eval_dataset=data).train()
 """
+# By default `matrix` builds four environments. tests/versions does that from a wheel, with its own extra.
+OPTIONS = {"matrix": ["--python", "python"]}
 
 
 def assert_the_quickstart_succeeded(printed):
@@ -89,7 +91,7 @@ def test_every_subcommand_accepts_a_working_script(user):
     assert {"check", "run"} <= set(subcommands)
     (user.folder / "train.py").write_text(WORKING_SCRIPT)
     for subcommand in subcommands:
-        assert user.run("outsan", subcommand, "train.py").stdout
+        assert user.run("outsan", subcommand, "train.py", *OPTIONS.get(subcommand, ())).stdout
 
 
 @pytest.mark.slow
