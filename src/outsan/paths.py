@@ -56,8 +56,3 @@ def splits(path: str) -> list[tuple[str, str | None]]:
     while (dot := path.find(".", dot + 1)) != -1:
         found.append((path[:dot], path[dot + 1 :]))
     return found
-
-
-def remainders(path: str, spellings: Iterable[str]) -> list[str | None]:
-    """The rest of `path` below a child with one of these names, or None where the path ends at the child."""
-    return [rest for spelling in spellings for name, rest in splits(path) if name == spelling]
