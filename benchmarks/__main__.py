@@ -5,7 +5,7 @@ import importlib
 
 import torch
 
-PARTS = ["sanitize", "collect", "predict", "gather"]
+PARTS = ["sanitize", "collect", "predict", "gather", "predictions"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -82,6 +82,18 @@ def anonymous_when_spilling():
         return peak_anonymous(lambda: with_outsan(256, LARGE, True, spill=folder).sum())
 
 
+def bytes_per_shuffled_example(examples=400_000):
+    def run():
+        collector = Collector(spill=folder)
+        for start in range(0, examples, 4):
+            collector.add(batch, index=order[start : start + 4])
+        collector.result()
+
+    batch, order = torch.rand(4, 10), torch.randperm(examples)
+    with tempfile.TemporaryDirectory() as folder:
+        return peak_anonymous(run) / examples
+
+
 def plot(times, path):
     import matplotlib.pyplot as plt
 
@@ -105,7 +117,8 @@ def main(plot_to=None):
         times[count] = race(contestants, rounds=7) | (race(stock, rounds=2) if count <= 1_000 else {})
     fresh = {way: min(alone(seconds_in_a_new_process, way) for _ in range(3)) for way in ("outsan", "stock")}
     report("1,000 batches of 16 KiB, in a new process", fresh, "stock", 50)
-    report("the same, once the heap has grown", times[1_000])
+    report("the same, once the heap has grown", times[1_000], "stock", 50)
+    report("the same", {way: times[1_000][way] for way in ("outsan", "torchmetrics")}, "torchmetrics", 0.95)
     report("4,000 batches of 16 KiB", times[4_000], "stock flushed every 32", 2)
     growth = times[10_000]["outsan"] / times[1_000]["outsan"]
     row("10,000 batches over 1,000", f"{growth:.1f} times", "", verdict("about 10, at most 15", growth <= 15))
@@ -119,5 +132,8 @@ def main(plot_to=None):
         row(work, f"{ours:.2f}", theirs, verdict("at most 1.25", ours <= 1.25))
     extra = alone(anonymous_when_spilling) / MIB
     row("anonymous memory to spill 2 GiB", f"{extra:.0f} MiB", "", verdict("under 300 MiB", extra < 300))
+    each = alone(bytes_per_shuffled_example)
+    work = "the same per example, for 100,000 small batches in a shuffled order"
+    row(work, f"{each:.0f} bytes", "", verdict("under 100 bytes", each < 100))
     if plot_to:
         plot(times, plot_to)

@@ -24,12 +24,12 @@ def main():
     heading("gather, on two ranks")
     try:
         for work, case, target in [
-            ("1 small leaf", (1, (2, 4, 8), 20, 20), None),
+            ("1 small leaf", (1, (2, 4, 8), 20, 20), 0.95),
             ("10 small leaves", (10, (2, 4, 8), 20, 10), 4),
             ("130 small leaves", (130, (2, 4, 8), 10, 3), 8),
             ("one leaf of 16 MiB", (1, (4, 2**20), 10, 3), 2),
         ]:
             times = run_on_ranks(2, on_rank, *case, timeout=600)[0]
-            report(work, times, target and "accelerate", target)
+            report(work, times, "accelerate", target)
     finally:
         stop_all()

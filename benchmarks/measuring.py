@@ -10,7 +10,7 @@ MIB = 2**20
 
 
 def race(contestants, *, rounds, calls=1):
-    """The best seconds a call of each. They take turns, so that a noisy moment hits all alike."""
+    """The best seconds per call of each. They take turns, so that a noisy moment hits all alike."""
     best = dict.fromkeys(contestants, float("inf"))
     for _ in range(rounds):
         for name, function in contestants.items():
@@ -27,7 +27,7 @@ def alone(function, *args):
         return pool.apply(function, args)
 
 
-def _status(field):
+def status(field):
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * 1024
 
@@ -36,9 +36,9 @@ def peak_resident(function):
     """The bytes that `function` adds to the resident set at its peak, by the kernel's own count."""
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = status("VmRSS")
     function()
-    return _status("VmHWM") - before
+    return status("VmHWM") - before
 
 
 def peak_anonymous(function):
@@ -46,9 +46,9 @@ def peak_anonymous(function):
 
     def sample():
         while not done.wait(0.001):
-            samples.append(_status("RssAnon") + _status("RssShmem"))
+            samples.append(status("RssAnon") + status("RssShmem"))
 
-    samples, done = [_status("RssAnon") + _status("RssShmem")], threading.Event()
+    samples, done = [status("RssAnon") + status("RssShmem")], threading.Event()
     sampler = threading.Thread(target=sample)
     sampler.start()
     function()

@@ -2,9 +2,32 @@
 
 from functools import partial
 
+import transformers
+
 import outsan
-from benchmarks.measuring import heading, race, report
+from benchmarks.measuring import heading, race, report, row, status, verdict
+from tests.ranks import run_on_ranks, stop_all
 from tests.trainers import llama, make_trainer, texts
+
+
+def distilgpt2(examples, **keywords):
+    """A trainer for the pretrained model, on texts of 32 to 128 tokens in batches of 4."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    data = texts([32 + 37 * number % 97 for number in range(examples)])
+    return make_trainer(model, data, args={"per_device_eval_batch_size": 4}, compute_metrics=None, **keywords)
+
+
+def share_held_in_the_loop():
+    """What this rank's memory has grown by at the last step, over the size of all predictions."""
+
+    class Gauge(transformers.TrainerCallback):
+        def on_prediction_step(self, *_, **__):
+            used.append(status("VmRSS"))
+
+    used, data = [], texts([32] * 1_536)
+    trainer = outsan.patch(make_trainer(llama(vocab_size=4_000), compute_metrics=None, callbacks=[Gauge]))
+    nbytes = trainer.predict(data).predictions.nbytes
+    return (used[-1] - used[0]) / nbytes
 
 
 def contestants(data, preprocess=None, **sizes):
@@ -30,3 +53,15 @@ def main():
     larger = contestants(data, vocab_size=2_000, hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
     report("a larger model, 62 MiB of logits", race(larger, rounds=3))
     report("a model that costs almost nothing, reduced", race(contestants(data, argmax), rounds=15))
+
+    trainer = distilgpt2(16)
+    losses = {"outsan": lambda: outsan.patch(trainer, loss="exact").evaluate()}
+    losses["stock"] = lambda: outsan.unpatch(trainer).evaluate()
+    report("`evaluate` of distilgpt2, with the exact loss", race(losses, rounds=4), "stock", 0.91)
+    try:
+        for size in (2, 3):
+            share = max(run_on_ranks(size, share_held_in_the_loop, timeout=600))
+            work = f"the share of 750 MiB that each of {size} ranks holds in the loop"
+            row(work, f"{share:.2f}", "", verdict(f"about 1/{size}", share < 1.15 / size))
+    finally:
+        stop_all()

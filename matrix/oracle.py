@@ -12,7 +12,10 @@ CACHE_FIELDS = {"past_key_values", "cache", "cache_params", "mems", "state", "pa
 # These lists have one entry per example or image: detection labels, and what vision towers split by image.
 BY_EXAMPLE = re.compile(r"labels|.*\.(pooler_output|deepstack_features\.\d+)|image_outputs\.attentions\.\d+")
 # By model type, the values that have their examples along dimension 1.
-ALONG_ONE = {}
+ALONG_ONE = {
+    "gemma3n_text": r"hidden_states\.\d+",
+    **dict.fromkeys(["d_fine", "deimv2", "lw_detr", "rf_detr"], "intermediate_hidden_states"),
+}
 
 
 class Wrong(AssertionError):

@@ -1,6 +1,5 @@
 """The public names and signatures. Entries may be added; changing or removing one breaks users' programs."""
 
-import dataclasses
 import inspect
 import pkgutil
 
@@ -26,6 +25,11 @@ SIGNATURES = {
     "outsan.Collector.result": "(self)",
     "outsan.Collector.gather": "(self, group=None)",
     "outsan.gather": "(output, *, pad=-100, per_example=(), group=None)",
+    "outsan.predict": "(trainer, dataset=None, *, keep=None, columns=(), folder=None, **generate_kwargs)",
+    "outsan.Predictions.load": "(folder, *, partial=False)",
+    "outsan.Predictions.column": "(self, name)",
+    "outsan.Predictions.padded": "(self, name, pad=-100)",
+    "outsan.Predictions.to_pandas": "(self)",
     "outsan.check": "(target, /, batch=None)",
     "outsan.Report.raise_if_failed": "(self)",
     "outsan.Report.to_json": "(self)",
@@ -44,6 +48,7 @@ BASES = {
     "outsan.OutsanWarning": [UserWarning],
 }
 ATTRIBUTES = {
+    "outsan.Predictions": {"complete", "__len__", "__getitem__", "__iter__"},
     "outsan.Report": {"ok", "findings", "skipped"},
     "outsan.Finding": {"code", "severity", "path", "message", "fix", "file", "line"},
 }
@@ -73,4 +78,4 @@ def test_bases(name):
 @pytest.mark.parametrize("name", ATTRIBUTES)
 def test_attributes(name):
     cls = pkgutil.resolve_name(name)
-    assert ATTRIBUTES[name] <= {*dir(cls), *(field.name for field in dataclasses.fields(cls))}
+    assert ATTRIBUTES[name] <= {*dir(cls), *getattr(cls, "__dataclass_fields__", ())}

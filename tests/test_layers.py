@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
-LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "testing", "checks"]
+LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "predictions", "testing", "checks"]
 LAYERS += ["versions", "__init__", "cli", "pytest_plugin", "__main__"]
 
 

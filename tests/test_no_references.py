@@ -202,6 +202,14 @@ def evaluation_by_a_patched_trainer(watch):
     return trainers
 
 
+@case("predict", "Predictions")
+def predictions_by_example(watch):
+    trainer = watch.trainer()
+    with failing():
+        outsan.predict(trainer, keep="logit")
+    return trainer, outsan.predict(trainer, keep=["logits", "hidden_states"])
+
+
 @case("ddp_safe")
 def ddp_safe(watch):
     model = outsan.ddp_safe(watch.model())

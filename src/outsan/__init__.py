@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from outsan.collect.collector import Collector, gather
     from outsan.plain.describe import describe
     from outsan.plain.sanitize import sanitize
+    from outsan.predictions.predict import predict
+    from outsan.predictions.result import Predictions
     from outsan.registry import register
     from outsan.training.ddp import ddp_safe
     from outsan.training.indices import indices
@@ -28,6 +30,7 @@ else:
         "Collector": "collect.collector",
         "Comparison": "plain.compare",
         "Finding": "checks",
+        "Predictions": "predictions.result",
         "Report": "checks",
         "check": "checks",
         "compare": "plain.compare",
@@ -37,6 +40,7 @@ else:
         "gather": "collect.collector",
         "indices": "training.indices",
         "patch": "training.patch",
+        "predict": "predictions.predict",
         "register": "registry",
         "rehearse": "checks",
         "sanitize": "plain.sanitize",
@@ -59,6 +63,7 @@ __all__ = [
     "Finding",
     "OutsanError",
     "OutsanWarning",
+    "Predictions",
     "Report",
     "StructureMismatchError",
     "UnsupportedCacheError",
@@ -70,6 +75,7 @@ __all__ = [
     "gather",
     "indices",
     "patch",
+    "predict",
     "register",
     "sanitize",
     "to_legacy",

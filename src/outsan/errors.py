@@ -29,5 +29,23 @@ class SpillError(OutsanError, OSError):
     """Predictions cannot be written to the spill folder."""
 
 
+class FolderError(OutsanError, OSError):
+    """A folder of predictions cannot be written or read."""
+
+
+class MissingExampleError(OutsanError, LookupError):
+    """A folder of predictions does not hold every example that is needed."""
+
+
+class OutsanIndexError(OutsanError, IndexError):
+    """A position is out of range."""
+
+
+class OutsanKeyError(OutsanError, KeyError):
+    """No example has a value of some name."""
+
+    __str__ = Exception.__str__
+
+
 class OutsanWarning(UserWarning):
     """A result differs from what the caller may expect: a value was dropped, or rows are repeated."""

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import torch
 
+NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _WIDER = (
     torch.int16,
     torch.int32,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsan.collect.dtypes import NUMPY_FLOATS
 from outsan.collect.exchange import join
 from outsan.collect.plan import Plan
 from outsan.collect.record import BatchRecord, Spec
@@ -22,8 +23,6 @@ from outsan.training.measuring import Measurements
 from outsan.training.options import IGNORED
 from outsan.training.runner import Batch, Runner
 from outsan.training.step import count_rows
-
-_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
 class _Status(NamedTuple):
@@ -46,8 +45,13 @@ class Evaluation:
         self.metrics_at_each_step = getattr(args, "batch_eval_metrics", False)
         self._concatenated = getattr(args, "eval_do_concat_batches", True)
         self._kept = predicting or not self.metrics_at_each_step
-        generating = getattr(args, "predict_with_generate", False)
-        self._measurements = Measurements(self._options, self._probe, generating)
+        declared, generating = (
+            self._options.per_example is not None,
+            getattr(args, "predict_with_generate", False),
+        )
+        self._measurements = Measurements(
+            self._probe, self._options.warn, declared=declared, generating=generating
+        )
         self._store = Store(IGNORED, folder=self._options.spill)
         self._arrays: dict[range, dict[str, Any]] = {}
         self._latest: dict[str, Any] = {}
@@ -194,4 +198,4 @@ def _is_one_number(loss: Any) -> bool:
 
 def _widen(tensor: Tensor) -> Tensor:
     """NumPy has no bfloat16 or float8, so like Trainer this gives float32."""
-    return tensor.float() if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS else tensor
+    return tensor.float() if tensor.is_floating_point() and tensor.dtype not in NUMPY_FLOATS else tensor

@@ -104,10 +104,7 @@ class Loader:
                 getattr(self._dataloader, "submesh_tp", None) and not self._dataloader.split_batches
             )
             return 0 if tensor_parallel else rank
-        # With one replica, accelerate does not shard the loader at all. This is the mesh that it went by.
-        mesh = getattr(accelerator, "_prepare_device_mesh", lambda: None)()
-        names = [name for name in ("tp", "cp") if mesh and name in mesh.mesh_dim_names]
-        return int(rank // math.prod(mesh[name].size() for name in names))  # type: ignore[index]
+        return rank // ranks_per_batch(accelerator)  # With one replica, accelerate does not shard the loader.
 
     @property
     def hides_fillers(self) -> bool:
@@ -156,6 +153,12 @@ class Loader:
             else (self._sampler, self._dataloader.dataset)
         )
         return next((len(source) for source in sources if isinstance(source, Sized)), None)
+
+
+def ranks_per_batch(accelerator: Any) -> int:
+    """How many neighbouring ranks get the same batch, because they split the model or the sequence."""
+    mesh = getattr(accelerator, "_prepare_device_mesh", lambda: None)()
+    return math.prod(mesh[name].size() for name in ("tp", "cp") if mesh and name in mesh.mesh_dim_names)
 
 
 def fetch(dataset: Any, positions: Sequence[int]) -> Any:

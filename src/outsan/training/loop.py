@@ -31,10 +31,7 @@ def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool,
     `is_stock` says that this is Trainer's own loop, and no subclass's.
     """
     given = dict(zip(("dataloader", "description"), loop.args, strict=False)) | loop.keywords
-    # A callback or `compute_metrics` may evaluate within an evaluation.
-    outer = getattr(vars(trainer).get("prediction_step"), "__self__", None)
-    if isinstance(outer, _Loop):
-        outer.pause(overrides)
+    pause_evaluation(trainer, overrides)
     own = _Loop(trainer, options, given.get("description") == "Prediction", is_stock, overrides)
     own.watch(given.get("dataloader"))
     try:
@@ -46,6 +43,13 @@ def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool,
     if own.involves_all_ranks:  # Hear of an exception that another rank met after its last step.
         own.ranks.all_gather(lambda: None, "has finished evaluating")
     return output
+
+
+def pause_evaluation(trainer: Any, overrides: Overrides) -> None:
+    """A callback or `compute_metrics` may predict within an evaluation, which must not record those steps."""
+    outer = getattr(vars(trainer).get("prediction_step"), "__self__", None)
+    if isinstance(outer, _Loop):
+        outer.pause(overrides)
 
 
 class _Loop:

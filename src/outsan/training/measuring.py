@@ -17,7 +17,6 @@ from outsan.collect.plan import Plan, Split
 from outsan.collect.record import BatchRecord, Spec, mark_lists
 from outsan.paths import Keys
 from outsan.plain.tree import Plain, leaves, map_leaves, nodes
-from outsan.training.options import Options
 
 # A value with several rows per example is confirmed on batches that hold about this many examples in all.
 _CONFIRMED = 16
@@ -39,8 +38,9 @@ class Measurements:
         lists: Whether the list at some keys has one entry per example, where that is declared or measured.
     """
 
-    def __init__(self, options: Options, probe: Probe, generating: bool) -> None:
-        self._options, self._probe, self._generating = options, probe, generating
+    def __init__(self, probe: Probe, warn: Callable[..., None], *, declared: bool, generating: bool) -> None:
+        """With `declared`, only the lists that are put in `lists` have one entry per example."""
+        self._probe, self._warn, self._declared, self._generating = probe, warn, declared, generating
         self.lists: dict[Keys, bool] = {}
         self._results: dict[object, Any] = {}
         self._probed: list[Sizes] = []
@@ -49,35 +49,42 @@ class Measurements:
 
     def plan(self, records: list[BatchRecord], name: Callable[[BatchRecord], str], sort: bool) -> Plan:
         """Plan the join of `records`, in dataset order if `sort` and every value allows it."""
-        layouts = {record.layout: record for record in records}
-        self._batches = [_sizes_of(record) for record in layouts.values() if record.positions]
-        filled = [record for record in records if min(record.positions or [0]) < 0]
-        # A batch with fillers is the one to measure. Failing that, the last is at hand even in a stream.
-        self._records = filled + [each for each in records[::-1] if min(each.positions or [-1]) >= 0]
-
-        lists: list[Keys] = []
-        for keys in {keys: None for _, found in self._batches for keys in found if _is_list(found[keys])}:
-            if not _is_within(keys, lists) and self._is_per_example(keys):
-                lists.append(keys)
-        marked = {layout: replace(layout, skeleton=mark_lists(layout.skeleton, lists)) for layout in layouts}
-        records = [replace(record, layout=marked[record.layout]) for record in records]
-        whole = Plan(records, name, lambda _: None, sort=False)  # This raises if they cannot be joined.
-
-        splits = {keys: self._split_list(keys) for keys in lists}
-        for keys in whole.paths if self._records else ():
-            if not _is_within(keys, lists) and any(spec.shape for _, spec in _at(keys, self._batches)):
-                splits[keys] = self._split_tensor(keys, bool(filled), sort)
+        filled = not all(map(_has_no_filler, records))
+        splits = self.splits(records, filled or sort)
         for keys, split in splits.items():
             if filled and split is None:
-                self._options.warn("fillers", keys)
+                self._warn("fillers", keys)
             if sort and (split.blocks > 1 if split else not self._is_per_batch(keys)):
-                self._options.warn("order", keys)
+                self._warn("order", keys)
                 sort = False
-        return Plan(records, name, splits.get, sort=sort)
+        lists = [keys for keys in splits if self.lists.get(keys)]
+        layouts = {record.layout for record in records}
+        marked = {layout: replace(layout, skeleton=mark_lists(layout.skeleton, lists)) for layout in layouts}
+        return Plan(
+            [replace(each, layout=marked[each.layout]) for each in records], name, splits.get, sort=sort
+        )
+
+    def splits(self, records: list[BatchRecord], dividing: bool) -> dict[Keys, Split | None]:
+        """How each per-example list and each tensor outside those divides, or None if it does not.
+
+        Unless the values are to be divided, only the dimension to join along is measured.
+        """
+        # A batch with fillers is the one to measure. Failing that, the last is at hand even in a stream.
+        self._records = sorted((each for each in records[::-1] if each.positions), key=_has_no_filler)
+        self._batches = [_sizes_of(each) for each in {each.layout: each for each in self._records}.values()]
+        splits: dict[Keys, Split | None] = {}
+        for keys, node in (pair for _, found in self._batches[::-1] for pair in found.items()):
+            if keys in splits or any(self.lists.get(keys[:depth]) for depth in range(len(keys))):
+                continue
+            if _is_list(node) and self._is_per_example(keys):
+                self.lists[keys], splits[keys] = True, self._split_list(keys)
+            elif type(node) is Spec and node.shape:
+                splits[keys] = self._split_tensor(keys, dividing)
+        return splits
 
     def _is_per_example(self, keys: Keys) -> bool:
         """Whether a list grows with the batch. Otherwise it has one entry per layer, head or field."""
-        if keys in self.lists or self._options.per_example is not None:
+        if keys in self.lists or self._declared:
             return self.lists.get(keys, False)
         seen = [(examples, node) for examples, node in _at(keys, self._batches) if _is_list(node)]
         (examples, first), *_ = seen
@@ -92,72 +99,82 @@ class Measurements:
         try:
             self.lists[keys] = len(self._in_other_size(keys)) != len(first)
         except _Unmeasured as error:
-            self._options.warn("unmeasured list", keys, error=error)
+            self._warn("unmeasured list", keys, error=error)
         return self.lists.get(keys, False)
 
     def _split_list(self, keys: Keys) -> Split | None:
         for examples, node in _at(keys, self._batches + self._probed):
             if _is_list(node) and len(node) != examples:
-                self._options.warn("entries", keys, examples=examples, entries=len(node))
+                self._warn("entries", keys, examples=examples, entries=len(node))
                 return None
         return Split()
 
-    def _split_tensor(self, keys: Keys, filled: bool, sort: bool) -> Split | None:
-        """Unless the value is to be cut or sorted, only the dimension to join it along matters."""
-        dims, matters = _example_dims(keys, self._batches), filled or sort
-        shown = not filled and len({examples for examples, _ in self._batches}) > 1
-        if keys == ("losses",) or (dims == [0] and (shown or not matters)):
+    def _split_tensor(self, keys: Keys, dividing: bool) -> Split | None:
+        dims = _example_dims(keys, self._batches)
+        shown = _has_no_filler(self._records[0]) and len({examples for examples, _ in self._batches}) > 1
+        if keys == ("losses",) or (dims == [0] and (shown or not dividing)):
             return Split()
-        if not (matters or (dims and len(self._records) > 1)):
+        if not (dividing or (dims and len(self._records) > 1)):
             return None
         try:
             self._in_other_size(keys)
             for slots in ((0,), (0, 0)) if _example_dims(keys, self._batches + self._probed) != [0] else ():
-                self._in_batch(self._records[0], slots, keys)
+                self._in_any_batch(slots, keys)
             if not (dims := _example_dims(keys, self._batches + self._probed)):
-                return self._split_evenly(keys, sort) if matters and not self._is_per_batch(keys) else None
+                return self._split_evenly(keys) if dividing and not self._is_per_batch(keys) else None
         except _Unmeasured as error:
-            if matters and 0 in dims:
-                self._options.warn("unmeasured rows", keys, error=error)
+            if dividing and 0 in dims:
+                self._warn("unmeasured rows", keys, error=error)
             return Split() if 0 in dims else None
         if dims[0]:
-            self._options.warn("dimension", keys, dim=dims[0])
+            self._warn("dimension", keys, dim=dims[0])
         return Split(dims[0])
 
-    def _split_evenly(self, keys: Keys, sort: bool) -> Split | None:
+    def _split_evenly(self, keys: Keys) -> Split | None:
         """The split of a value such as beams, pairs or flattened tokens, if each example has as many rows."""
         if any(_rows(spec) % examples for examples, spec in _at(keys, self._batches + self._probed)):
             return None
         fitting: list[set[int]] = []
         confirmed = 0
-        for record in self._records if sort else self._records[:1]:
+        for record in self._records:
             examples, found = _sizes_of(record)
-            if examples > 1 and (confirmed < 2 or confirmed * examples < _CONFIRMED):
+            if examples > 1 and keys in found and confirmed < _CONFIRMED:
                 # With padding, each example has as many rows as the longest has alone. Packed rows are fewer.
                 longest = max(_rows(self._in_batch(record, (slot,), keys)) for slot in range(examples))
                 if _rows(found[keys]) != examples * longest:
                     return None
                 if longest > 1 and not self._generating:  # `generate` puts an example's rows side by side.
                     fitting.append(self._blocks(record).get(keys, set()))
-                confirmed += 1
+                confirmed += examples
         blocks = set.intersection(*fitting) if fitting else {1}
         return Split(0, *blocks) if len(blocks) == 1 else None
 
     def _is_per_batch(self, keys: Keys) -> bool:
-        """Whether a value has been seen to keep its size when the batch doubles."""
-        probed = dict(_at(keys, self._probed))
-        rows = {_rows(spec) for _, spec in _at(keys, self._batches + self._probed)}
-        return type(probed.get(1)) is Spec and probed[1] == probed.get(2) and len(rows) == 1
+        """Whether a value keeps its size when the batch doubles."""
+        if len({_rows(spec) for _, spec in _at(keys, self._batches + self._probed)}) > 1:
+            return False
+        try:
+            return bool(self._in_any_batch((0,), keys) == self._in_any_batch((0, 0), keys))
+        except _Unmeasured:
+            return False
 
     def _in_other_size(self, keys: Keys) -> Any:
         """The node at `keys` in a batch of another size: one with fillers is run without them."""
         positions = self._records[0].positions or ()
         real = tuple(slot for slot, position in enumerate(positions) if position >= 0)
-        slots = real if len(real) < len(positions) else (0,) if len(real) > 1 else (0, 0)
-        return self._in_batch(self._records[0], slots, keys)
+        if len(real) < len(positions):
+            return self._in_batch(self._records[0], real, keys)
+        return self._in_any_batch((0,) if len(real) > 1 else (0, 0), keys)
+
+    def _in_any_batch(self, slots: tuple[int, ...], keys: Keys) -> Any:
+        """The same for one example, alone or twice. Later steps of the evaluation reuse the answer."""
+        record = next(each for each in self._records if keys in _sizes_of(each)[1])
+        return self._once((keys, slots), partial(self._in_batch, record, slots, keys))
 
     def _in_batch(self, record: BatchRecord, slots: tuple[int, ...], keys: Keys) -> Any:
-        found = self._once((record.rank, record.number, slots), partial(self._probe, record, slots, _specs))
+        found = self._once(
+            (record.rank, record.number, slots), partial(self._probe, record, slots, specs_by_keys)
+        )
         if not any(found is each for _, each in self._probed):
             self._probed.append((len(slots), found))
         if type(found.get(keys)) not in {type(node) for _, node in _at(keys, self._batches)}:
@@ -179,6 +196,8 @@ class Measurements:
         if key not in self._results:
             try:
                 self._results[key] = measure()
+            except _Unmeasured as error:
+                self._results[key] = str(error)
             except Exception as error:
                 self._results[key] = f"running one failed ({type(error).__name__}: {error})"
         if isinstance(self._results[key], str):
@@ -186,12 +205,16 @@ class Measurements:
         return self._results[key]
 
 
+def _has_no_filler(record: BatchRecord) -> bool:
+    return min(record.positions or [0]) >= 0
+
+
 def _sizes_of(record: BatchRecord) -> Sizes:
     layout = record.layout
     return layout.examples or 0, dict(nodes(map_leaves(layout.specs.__getitem__, layout.skeleton)))
 
 
-def _specs(values: Plain) -> dict[Keys, Any]:
+def specs_by_keys(values: Plain) -> dict[Keys, Any]:
     return dict(nodes(map_leaves(lambda tensor: Spec(tuple(tensor.shape), tensor.dtype), values)))
 
 

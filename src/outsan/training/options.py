@@ -34,6 +34,12 @@ _WARNINGS = {
     "and otherwise with per_example=().",
     "unmeasured rows": "{place} is taken to have one row per example, as its size suggests. A batch of "
     "another size would confirm that, but {error}.",
+    "left padding": "These batches are padded on the left and have no position_ids, so a model with absolute "
+    "positions gives an example other values than it would alone. Pad on the right, or pass position_ids.",
+    "unmeasured padding": "Padding could not be cut from the predictions, because the model failed on a "
+    "batch of another length ({error}).",
+    "no exact loss": "Some examples have no loss, because the trainer's loss for their batch is not the mean "
+    "over its labels that it was for earlier batches.",
     "aux_loss": "The exact loss leaves out the model's aux_loss, which belongs to no label.",
 }
 

@@ -30,6 +30,10 @@ class Overrides:
         )
         mapping.update(values)
 
+    def preserve(self, instance: object) -> None:
+        """Give `instance` back the attributes that it has now, whoever changes them."""
+        self.on_exit(partial(_reset, vars(instance), dict(vars(instance))))
+
     def hook(self, module: nn.Module, before: Callable[..., Any], after: Callable[..., Any]) -> None:
         """Register a forward pre-hook, which gets the keyword arguments too, and a forward hook."""
         self.on_exit(partial(_unhook, module, (before, after)))
@@ -82,6 +86,12 @@ def _restore(mapping: MutableMapping[str, Any], values: Mapping[str, Any], befor
                 mapping[key] = before[key]
             else:
                 del mapping[key]
+
+
+def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.update(before)
+    for key in attributes.keys() - before.keys():
+        del attributes[key]
 
 
 def _unhook(module: nn.Module, ours: tuple[object, ...]) -> None:

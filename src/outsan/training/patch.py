@@ -114,9 +114,14 @@ def options(trainer: object) -> Options | None:
     return state.options if state else None
 
 
+def trainer_class() -> Any:
+    """`transformers.Trainer` if the program has imported it, and otherwise `()`."""
+    return getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+
+
 def is_trainer(value: object) -> bool:
     """Whether `value` is a `transformers.Trainer`, found out without importing transformers."""
-    return isinstance(value, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+    return isinstance(value, trainer_class())
 
 
 def require_trainer(trainer: object, function: str) -> None:
@@ -169,9 +174,7 @@ class _Methods:
         own, options = self._own("evaluation_loop"), self._options()
         if options is None:
             return own(*args, **kwargs)
-        is_stock = (
-            getattr(own, "__func__", None) is sys.modules["transformers.trainer"].Trainer.evaluation_loop
-        )
+        is_stock = getattr(own, "__func__", None) is trainer_class().evaluation_loop
         return restore_on_exit(
             partial(run_loop, self._trainer, options, partial(own, *args, **kwargs), is_stock)
         )

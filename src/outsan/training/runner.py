@@ -41,6 +41,8 @@ class Batch(NamedTuple):
         stacked: The keys of the tensors that stand for a tuple with one entry per generated token.
     """
 
+    step: Step
+    inputs: dict[str, Any]
     loss: Any
     returned: dict[str, Any]
     values: dict[str, Plain]
@@ -71,6 +73,9 @@ class Runner:
             self.included.update(getattr(trainer.args, "include_for_metrics", None) or ())
             self.included.update(["inputs"] * getattr(trainer.args, "include_inputs_for_metrics", False))
 
+    def new_step(self) -> Step:
+        return Step(self.trainer, self.options, for_exact_loss=self.exact_loss is not None)
+
     def run(self, inputs: Any) -> Batch:
         """Run a step. Call this within `ranks.all_gather`, so that all ranks hear of a failure."""
         return restore_on_exit(partial(self._run, inputs))
@@ -83,7 +88,7 @@ class Runner:
                 own = getattr(trainer.accelerator, name)
                 overrides.set(trainer.accelerator, **{name: partial(self._after_status, own)})
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Label smoothing takes the labels out.
-        step = Step(trainer, options, for_exact_loss=self.exact_loss is not None)
+        step = self.new_step()
         overrides.set(trainer, **{Step.NEXT: step})
         loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
 
@@ -109,7 +114,7 @@ class Runner:
         if values and options.per_example:
             lists |= dict.fromkeys(step.named_lists(values), True)
         terms = self.exact_loss.confirm(loss, step.scored_output, given) if self.exact_loss else None
-        return Batch(loss, returned, values, terms, lists, stacked)
+        return Batch(step, given, loss, returned, values, terms, lists, stacked)
 
     def _after_status(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.ranks.all_gather(lambda: None, "is gathering within a step")
@@ -122,18 +127,9 @@ class Runner:
         """
 
         def run(overrides: Overrides) -> Result:
-            import numpy  # transformers requires it.
-
-            attributes, device = vars(self.trainer), self.trainer.args.device
-            overrides.on_exit(partial(_reset, attributes, dict(attributes)))
-            overrides.on_exit(partial(random.setstate, random.getstate()))
-            overrides.on_exit(partial(numpy.random.set_state, numpy.random.get_state()))
-            attributes.update(
-                {key: _copied(value, 3) for key, value in attributes.items() if "dataset" not in key}
-            )
-            devices = [] if device.type in ("cpu", "mps") else [device]
-            with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-                return read(self.run(self.trainer._prepare_input(collate())))
+            preserve_attributes(self.trainer, overrides)
+            preserve_random_state(self.trainer.args.device, overrides)
+            return read(self.run(self.trainer._prepare_input(collate())))
 
         return self.ranks.all_gather(lambda: restore_on_exit(run), "is measuring")[0]
 
@@ -142,17 +138,29 @@ def _detached(values: Plain) -> Plain:
     return map_leaves(Tensor.detach, values)
 
 
+def preserve_random_state(device: torch.device, overrides: Overrides) -> None:
+    import numpy  # transformers requires it.
+
+    overrides.on_exit(partial(random.setstate, random.getstate()))
+    overrides.on_exit(partial(numpy.random.set_state, numpy.random.get_state()))
+    overrides.on_exit(partial(torch.set_rng_state, torch.get_rng_state()))
+    if device.type not in ("cpu", "mps"):
+        module = getattr(torch, device.type)
+        overrides.on_exit(partial(module.set_rng_state, module.get_rng_state(device), device))
+
+
+def preserve_attributes(trainer: Any, overrides: Overrides) -> None:
+    """Restore the trainer's attributes on exit. Until then, it has copies of its dicts, lists and sets."""
+    overrides.preserve(trainer)
+    vars(trainer).update(
+        {key: _copied(value, 3) for key, value in vars(trainer).items() if "dataset" not in key}
+    )
+
+
 def _copied(value: Any, depth: int) -> Any:
-    """`value` with its dicts, lists and sets copied, down to `depth`."""
     if not depth or not isinstance(value, dict | list | set):
         return value
     twin = copy.copy(value)
     for key in () if isinstance(value, set) else value if isinstance(value, dict) else range(len(value)):
         twin[key] = _copied(value[key], depth - 1)  # type: ignore[index]
     return twin
-
-
-def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    attributes.update(before)
-    for key in attributes.keys() - before.keys():
-        del attributes[key]

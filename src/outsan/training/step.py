@@ -47,6 +47,7 @@ class Step:
     """One call of `prediction_step`.
 
     Attributes:
+        output: What the model or `generate` returned, if the step called either.
         generated: The predictions come from `generate`.
         has_fields: The predictions are the fields of the model's output, as Trainer's own step returns them.
         scored_output: The model's output that the loss comes from.
@@ -60,7 +61,7 @@ class Step:
         self._ignored: list[str] = []
         self._nested = False  # Inside `compute_loss` or `generate`, where the model's output is their own.
         self._tokens: Any = None
-        self._output: Any = None
+        self.output: Any = None
         self._source: Any = None  # What the predictions are taken from, under the model's names.
         self.generated = self.has_fields = False
         self.scored_output: Any = None
@@ -81,10 +82,10 @@ class Step:
             try:
                 return own(model, inputs, loss_only and not needs_logits, *args, **kwargs)
             except AttributeError as error:
-                if not (self.generated and error.obj is self._output and hasattr(error.obj, "keys")):
+                if not (self.generated and error.obj is self.output and hasattr(error.obj, "keys")):
                     raise
             # This step, like Seq2SeqTrainer's, takes what `generate` returns for a tensor. It gets one now.
-            self._tokens = cast(Any, self._output)["sequences"]
+            self._tokens = cast(Any, self.output)["sequences"]
             return own(model, spare, loss_only, *args, **kwargs)
 
         loss, returned, labels = restore_on_exit(call)
@@ -110,13 +111,17 @@ class Step:
         if getattr(getattr(trainer.accelerator, "parallelism_config", None), "cp_enabled", False):
             overrides.set(trainer, _prepare_context_parallel_inputs=_refuse_context_parallelism)
 
+    def paths_to_keep(self, _output: Any) -> str | tuple[str, ...] | None:
+        return self._options.keep
+
     def _predictions(self, returned: Any, inputs: Any) -> Any:
-        output, keep, drop = self._output, self._options.keep, self._options.drop
-        if keep is not None:
-            if self.generated:  # The step has padded the tokens.
-                output = {**(output if isinstance(output, Mapping) else {}), "sequences": returned}
+        output, drop = self.output, self._options.drop
+        named = returned if output is None else output
+        if self.generated:  # The step has padded the tokens.
+            named = {**(output if isinstance(output, Mapping) else {}), "sequences": returned}
+        if (keep := self.paths_to_keep(named)) is not None:
             try:
-                self._source, kept = cleaning.kept(returned if output is None else output, keep, drop)
+                self._source, kept = cleaning.kept(named, keep, drop)
             except OutsanValueError as error:
                 error.args = (f"{error} {_GENERATION_FLAGS}",) if self.generated else error.args
                 raise
@@ -142,9 +147,9 @@ class Step:
             try:
                 match = Selection(source, legacy=False).require(path, "per_example")
             except OutsanValueError:
-                if source is by_name or self._output is None:
+                if source is by_name or self.output is None:
                     raise
-                match = Selection(self._output, legacy=False).require(path, "per_example")  # It is not kept.
+                match = Selection(self.output, legacy=False).require(path, "per_example")  # It is not kept.
             if match is not None:
                 require_list(path, match.value)
                 wanted.append(_identity(sanitize(match.value, copy=False, unknown="drop")))
@@ -190,14 +195,14 @@ class Step:
         if self._tokens is not None:
             return self._tokens
         with generation_autocast(self._trainer, self._trainer.model, (*args, *kwargs.values())):
-            self._output = self._within(partial(generate, *args, **kwargs | self._spare_copies(kwargs)))
+            self.output = self._within(partial(generate, *args, **kwargs | self._spare_copies(kwargs)))
         self.generated = True
-        return self._output
+        return self.output
 
     def _cleaned(self, output: Any) -> Any:
         cleaned = cleaning.safe_output(output, self._ignored, self._options)
         if not self.generated:
-            self._output, self._source = (
+            self.output, self._source = (
                 output,
                 dict(cleaned.items()) if isinstance(cleaned, dict) else cleaned,
             )

@@ -1,0 +1,1 @@
+"""`predict`, and the predictions by example that it returns and stores."""

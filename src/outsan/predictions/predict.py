@@ -1,0 +1,204 @@
+"""`predict`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from outsan import paths
+from outsan.collect.ranks import Ranks
+from outsan.errors import OutsanError, OutsanTypeError, OutsanValueError
+from outsan.paths import Paths
+from outsan.predictions import borrowing, fingerprint
+from outsan.predictions.examples import Examples, is_indexable, parse_columns
+from outsan.predictions.folder import Folder
+from outsan.predictions.result import Predictions
+from outsan.predictions.shards import encode
+from outsan.predictions.splitting import Splitter
+from outsan.predictions.steps import OptionalLoss, PredictingRunner
+from outsan.predictions.writing import InMemory, Writer
+from outsan.training.loader import ranks_per_batch
+from outsan.training.options import Options
+from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.training.patch import require_trainer
+from outsan.training.runner import ranks_of
+
+
+def predict(
+    trainer: Any,
+    dataset: Any = None,
+    *,
+    keep: Paths | None = None,
+    columns: str | Iterable[str] | Mapping[str, str] = (),
+    folder: str | os.PathLike[str] | None = None,
+    **generate_kwargs: Any,
+) -> Predictions:
+    """Run every example of a dataset, and give each one's values without padding, with its own loss.
+
+    The trainer need not be patched, and is left as it was. Every rank must call this.
+
+    Args:
+        trainer: A `transformers.Trainer`, or an instance of any subclass.
+        dataset: By default the trainer's evaluation set.
+        keep: The path or paths in the model's output to keep. By default `logits`, or `sequences` when the
+            trainer generates. With `()`, only the loss, the labels and the columns are kept.
+        columns: The dataset's columns to keep, text included, or a dict from new name to column.
+        folder: Store the predictions there as they are made. A later call runs only the missing examples.
+        **generate_kwargs: Passed to `generate`, if the trainer has `predict_with_generate=True`.
+
+    Raises:
+        OutsanError: A value cannot be split by example, or the folder cannot be used for these predictions.
+    """
+    require_trainer(trainer, "predict")
+    dataset = trainer.eval_dataset if dataset is None else dataset
+    if (
+        dataset is None
+        or isinstance(dataset, dict | str)
+        or not (is_indexable(dataset) or isinstance(dataset, Iterable))
+    ):
+        found = "this trainer has no eval_dataset" if dataset is None else f"got a {type(dataset).__name__}"
+        raise OutsanTypeError(f"predict needs one dataset, and {found}. Pass one as its second argument.")
+    if folder is not None and not is_indexable(dataset):
+        raise OutsanValueError(
+            "folder needs a dataset that can be indexed, to resume it. Pass one, or no folder."
+        )
+    if (ranks := ranks_of(trainer)) is None:
+        raise OutsanValueError("predict needs torch.distributed to run on several devices. Run it on one.")
+    run = _Run(trainer, dataset, ranks, keep, parse_columns(columns), generate_kwargs)
+    return restore_on_exit(partial(run.execute, None if folder is None else Folder(folder)))
+
+
+class _Run:
+    def __init__(
+        self,
+        trainer: Any,
+        dataset: Any,
+        ranks: Ranks,
+        keep: Paths | None,
+        columns: dict[str, str],
+        generate_kwargs: Mapping[str, Any],
+    ) -> None:
+        self._trainer, self._dataset, self._ranks, self._columns = trainer, dataset, ranks, columns
+        self._generation = borrowing.generation_options(trainer, generate_kwargs)
+        self._by_default = keep is None
+        default = "logits" if self._generation is None else "sequences"
+        self._paths = paths.parse(default if keep is None else keep, "keep")
+        self._preprocessed = bool(self._paths) and trainer.preprocess_logits_for_metrics is not None
+        # Preprocessing gets what it would get from Trainer, or from `patch` with this `keep`.
+        as_patch = keep if keep is None or isinstance(keep, str) else self._paths
+        self._options = Options(keep=as_patch if self._preprocessed else self._paths)
+        taken = ["predictions"] if self._preprocessed else self._paths
+        self._require_free(["loss", "label_count", *taken, *(trainer.label_names or ["labels"])])
+
+    def execute(self, folder: Folder | None, overrides: Overrides) -> Predictions:
+        trainer, ranks = self._trainer, self._ranks
+        model = borrowing.borrow(trainer, overrides)
+        examples = ranks.run(partial(Examples, trainer, self._dataset, self._columns))
+        total = len(self._dataset) if is_indexable(self._dataset) else None
+        if folder is None:
+            memory = InMemory()
+            self._run(model, examples, range(total or 0), total, Writer(memory.write), overrides)
+            return memory.result(ranks)
+        manifest, missing = self._open(folder, overrides)
+        writer = Writer(partial(folder.write, manifest))
+        try:
+            self._run(model, examples, missing, total, writer, overrides)
+        except BaseException:
+            with suppress(OutsanError):  # The first error says more.
+                writer.flush()
+            raise
+        return ranks.run(partial(Predictions.load, folder.path))
+
+    def _open(self, folder: Folder, overrides: Overrides) -> tuple[dict[str, Any], Sequence[int]]:
+        """Take the folder, and return its manifest and the positions that it lacks."""
+        trainer, ranks, first = self._trainer, self._ranks, self._ranks.rank == 0
+        ranks.run(lambda: overrides.on_exit(folder.lock()) if first else None)
+        generating = self._generation is not None and bool(self._paths)
+        made_from = {
+            "weights": ranks.run(partial(fingerprint.of_weights, trainer.model)),
+            "precision": str(trainer.accelerator.mixed_precision),
+            "examples": fingerprint.of_examples(self._dataset, ranks),
+            "keep": {"paths": sorted(self._paths), "preprocessed": self._preprocessed},
+            "columns": self._columns,
+            "generation settings": fingerprint.of_generation(trainer.model, self._generation or {})
+            if generating
+            else None,
+        }
+
+        def start() -> list[int]:
+            folder.start(len(self._dataset), made_from)
+            missing = torch.ones(len(self._dataset), dtype=torch.bool, device="cpu")
+            for positions in folder.shards(folder.manifest()).values():
+                missing[positions] = False
+            return missing.nonzero().view(-1).tolist()
+
+        missing = ranks.all_gather(lambda: start() if first else [], "is opening the folder")[0]
+        return ranks.run(folder.manifest), missing
+
+    def _run(
+        self,
+        model: Any,
+        examples: Examples,
+        wanted: Sequence[int],
+        total: int | None,
+        writer: Writer,
+        overrides: Overrides,
+    ) -> None:
+        from tqdm.auto import tqdm  # type: ignore[import-untyped]  # transformers requires it.
+
+        trainer, ranks = self._trainer, self._ranks
+        splitter = Splitter(self._runner(model, overrides), examples, self._generation)
+        sharing = ranks_per_batch(trainer.accelerator)
+        shard, stores = ranks.rank // sharing, ranks.rank % sharing == 0
+        rounds = examples.rounds(wanted, shard, ranks.size // sharing)
+
+        def store(positions: list[int], values: list[dict[str, Any]]) -> None:
+            self._require_free({name for example in values for name in example})
+            rows = zip(positions, values, examples.columns(positions), strict=True)
+            writer.add(
+                [
+                    encode(position, own | columns)
+                    for position, own, columns in rows
+                    if position >= 0 and stores
+                ]
+            )
+
+        hidden = trainer.args.disable_tqdm or ranks.rank > 0
+        with tqdm(
+            total=total, initial=(total or 0) - len(wanted), unit="example", disable=hidden
+        ) as progress:
+            while current := ranks.run(partial(next, rounds, None)):
+                batches, inputs = current
+                ranks.run(partial(store, batches[shard], splitter.step(batches[shard], inputs)))
+                progress.set_postfix_str("one at a time" if splitter.one_by_one else "", refresh=False)
+                progress.update(sum(position >= 0 for batch in batches for position in batch))
+        ranks.run(writer.flush)
+        if splitter.absent and len(wanted) == (total or 0):  # When resuming, an earlier run may have seen it.
+            raise OutsanValueError(f"{next(iter(splitter.absent.values()))} No batch had it.")
+
+    def _runner(self, model: Any, overrides: Overrides) -> PredictingRunner:
+        trainer = self._trainer
+        overrides.set(trainer.args, prediction_loss_only=False)
+        if self._generation is not None:
+            overrides.set(trainer, _gen_kwargs=self._generation)
+            overrides.set(trainer.args, predict_with_generate=bool(self._paths))
+        if not self._preprocessed:
+            overrides.set(trainer, preprocess_logits_for_metrics=None)
+        step = partial(borrowing.prediction_step, trainer)
+        runner = PredictingRunner(
+            trainer, self._options, self._ranks, step, model, (False,), {"ignore_keys": None}
+        )
+        runner.by_default, runner.exact_loss = self._by_default, OptionalLoss(trainer, self._options)
+        return runner
+
+    def _require_free(self, names: Iterable[str]) -> None:
+        for name in self._columns.keys() & set(names):
+            raise OutsanValueError(
+                f"columns names {name!r}, but that name is taken by a value of the predictions. Give the "
+                f"column another, as in columns={{{name + '_column'!r}: {self._columns[name]!r}}}."
+            )
