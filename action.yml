@@ -1,21 +1,39 @@
 name: outsan check
-description: Find in seconds what would crash a transformers training run hours in
+description: Find in a minute what would crash a transformers training run hours in
 branding:
   icon: check-circle
   color: green
 
 inputs:
+  command:
+    description: check, rehearse or matrix
+    default: check
   target:
-    description: A training script, a model type, a model's folder or a Hub id
+    description: A training script. For check and matrix, also a model type, a model's folder or a Hub id
     required: true
   arguments:
-    description: The script's arguments, one a line. No shell reads them
+    description: The script's arguments, one per line. No shell reads them
     default: ""
+  tiny:
+    description: Run on the CPU, with tiny random twins of the script's models (true or false)
+    default: "false"
   ignore:
-    description: Codes to leave out, separated by spaces or lines
+    description: For check and rehearse, codes to leave out, separated by spaces or lines
     default: ""
   strict:
-    description: Fail on warnings too (true or false)
+    description: For check and rehearse, fail on warnings too (true or false)
+    default: "false"
+  seconds:
+    description: For rehearse, the most time for reading data and confirming failures
+    default: ""
+  transformers:
+    description: For matrix, the versions to compare, separated by spaces or lines
+    default: ""
+  packages:
+    description: For matrix, what else to install in each environment, one per line
+    default: ""
+  bisect:
+    description: For matrix, find the release that changes the verdict (true or false)
     default: "false"
   trust-remote-code:
     description: Let a model's own code run (true or false)
@@ -31,14 +49,30 @@ runs:
     # Inputs arrive as variables, and are never part of the script's text.
     - shell: bash
       env:
+        OUTSAN_COMMAND: ${{ inputs.command }}
         OUTSAN_TARGET: ${{ inputs.target }}
         OUTSAN_ARGUMENTS: ${{ inputs.arguments }}
+        OUTSAN_TINY: ${{ inputs.tiny }}
         OUTSAN_IGNORE: ${{ inputs.ignore }}
         OUTSAN_STRICT: ${{ inputs.strict }}
+        OUTSAN_SECONDS: ${{ inputs.seconds }}
+        OUTSAN_TRANSFORMERS: ${{ inputs.transformers }}
+        OUTSAN_PACKAGES: ${{ inputs.packages }}
+        OUTSAN_BISECT: ${{ inputs.bisect }}
         OUTSAN_TRUST_REMOTE_CODE: ${{ inputs.trust-remote-code }}
         OUTSAN_PYTHON: ${{ inputs.python }}
       run: |
-        command=("$OUTSAN_PYTHON" -m outsan check "$OUTSAN_TARGET" --format=github)
+        case "$OUTSAN_COMMAND" in
+          check | rehearse | matrix) ;;
+          *) echo "::error::The input command must be check, rehearse or matrix." && exit 2 ;;
+        esac
+        # Python joins the path itself, since its separator is ";" on Windows, where bash's is still ":".
+        start='import os, runpy, sys
+        source = os.path.join(os.environ["GITHUB_ACTION_PATH"], "src")
+        sys.path.insert(0, source)
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [source, os.environ.get("PYTHONPATH")]))
+        runpy.run_module("outsan", run_name="__main__", alter_sys=True)'
+        command=("$OUTSAN_PYTHON" -c "$start" "$OUTSAN_COMMAND" "$OUTSAN_TARGET" --format=github)
         switch() {
           case "$2" in
             true) command+=("--$1") ;;
@@ -46,12 +80,23 @@ runs:
             *) echo "::error::The input $1 must be true or false." && exit 2 ;;
           esac
         }
+        each_line() {
+          while IFS= read -r line; do
+            line="${line%$'\r'}"
+            if [[ -n "$line" ]]; then command+=("$1$line"); fi
+          done <<< "$2"
+        }
+        # A command refuses the options that it does not have.
+        switch tiny "$OUTSAN_TINY"
         switch strict "$OUTSAN_STRICT"
+        switch bisect "$OUTSAN_BISECT"
         switch trust-remote-code "$OUTSAN_TRUST_REMOTE_CODE"
         set -o noglob
+        IFS=$' \t\r\n'
         for code in $OUTSAN_IGNORE; do command+=("--ignore=$code"); done
+        for version in $OUTSAN_TRANSFORMERS; do command+=("--transformers=$version"); done
+        each_line --seconds= "$OUTSAN_SECONDS"
+        each_line --with= "$OUTSAN_PACKAGES"
         command+=(--)
-        while IFS= read -r line; do
-          if [[ -n "$line" ]]; then command+=("$line"); fi
-        done <<< "$OUTSAN_ARGUMENTS"
-        PYTHONPATH="$GITHUB_ACTION_PATH/src${PYTHONPATH:+:$PYTHONPATH}" "${command[@]}"
+        each_line "" "$OUTSAN_ARGUMENTS"
+        "${command[@]}"

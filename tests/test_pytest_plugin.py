@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from outsan import OutsanError
+from tests.checks.runs import run_of
 from tests.checks.toys import Tagger, collate, examples
 
 
@@ -38,6 +39,16 @@ def test_a_warning_fails_when_strict(assert_clean):
 def test_a_model_that_never_ran_is_not_clean(assert_clean):
     with pytest.raises(AssertionError, match="no batch was given"):
         assert_clean(torch.nn.Linear(1, 1))
+
+
+@pytest.mark.newest
+def test_a_rehearsal_fails_with_its_report(assert_rehearses):
+    def build(folder):
+        return run_of(folder, compute_metrics=lambda evaluation: 1 / 0, arguments={"save_strategy": "no"})
+
+    with pytest.raises(AssertionError, match="metrics-step at compute_metrics"):
+        assert_rehearses(build)
+    assert "metrics" in assert_rehearses(build, ignore="metrics-step", strict=True).tried
 
 
 def test_an_unknown_code(assert_clean):

@@ -33,22 +33,51 @@ def assert_clean() -> Callable[..., outsan.Report]:
     Runs `outsan.check`, fails the test with the report on any error, and otherwise returns the report.
     `strict` fails on warnings too. `ignore` is a code, or several, to pass over.
     """
-    from outsan.checks.report import CODES
-    from outsan.errors import OutsanValueError
 
     def assert_clean(
         target: Any, batch: Any = None, *, strict: bool = False, ignore: str | Iterable[str] = ()
     ) -> outsan.Report:
         __tracebackhide__ = True
-        ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-        if unknown := ignored.difference(CODES):
-            raise OutsanValueError(f"ignore has {unknown.pop()!r}, which is no code. Pass any of {CODES}.")
-        report = outsan.check(target, batch)
-        if any((strict or f.severity == "error") and f.code not in ignored for f in report.findings):
-            raise AssertionError(f"outsan.check is not clean:\n\n{report}")
+        ignored = _codes(ignore)
+        report = _judged("check", outsan.check(target, batch), strict, ignored)
         # A model whose inputs are unknown would otherwise pass without having run.
         if {"train-step", "eval-step"} <= report.skipped.keys() - ignored:
             raise AssertionError(f"outsan.check could run neither training nor evaluation:\n\n{report}")
         return report
 
     return assert_clean
+
+
+@pytest.fixture(scope="session")
+def assert_rehearses() -> Callable[..., outsan.Report]:
+    """`assert_rehearses(build, *, strict=False, ignore=())`.
+
+    Runs `outsan.rehearse`, and treats its report as `assert_clean` does that of `outsan.check`.
+    """
+    import outsan.checks
+
+    def assert_rehearses(
+        build: Callable[[str], Any], *, strict: bool = False, ignore: str | Iterable[str] = ()
+    ) -> outsan.Report:
+        __tracebackhide__ = True
+        ignored = _codes(ignore)
+        return _judged("rehearse", outsan.checks.rehearse(build), strict, ignored)
+
+    return assert_rehearses
+
+
+def _codes(ignore: str | Iterable[str]) -> set[str]:
+    from outsan.checks.report import CODES
+    from outsan.errors import OutsanValueError
+
+    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    if unknown := ignored.difference(CODES):
+        raise OutsanValueError(f"ignore has {unknown.pop()!r}, which is no code. Pass any of {CODES}.")
+    return ignored
+
+
+def _judged(verb: str, report: outsan.Report, strict: bool, ignored: set[str]) -> outsan.Report:
+    __tracebackhide__ = True
+    if any((strict or f.severity == "error") and f.code not in ignored for f in report.findings):
+        raise AssertionError(f"outsan.{verb} is not clean:\n\n{report}")
+    return report

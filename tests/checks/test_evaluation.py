@@ -1,12 +1,14 @@
-"""The findings about evaluation, each beside what stock really does."""
+"""The findings about evaluation, each beside what the unpatched Trainer really does."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 import outsan
+from outsan.checks.trial.memory import free_on_host
 from outsan.testing import tiny_model
 from tests.checks.toys import Tagger, apply, collate, examples, found, similarities, trainer_for
 
@@ -28,6 +30,7 @@ class Wrapper(torch.nn.Module):
 def test_a_sound_trainer_is_clean(tmp_path):
     report = outsan.check(trainer_for(tiny_model("llama"), tmp_path))
     assert (report.ok, report.findings, report.skipped) == (True, (), {})
+    assert report.tried == ("forward", "backward", "evaluate")
 
 
 @pytest.mark.filterwarnings("ignore::outsan.OutsanWarning")
@@ -40,7 +43,7 @@ def test_a_sound_trainer_is_clean(tmp_path):
         (lambda: Tagger(lambda hidden: {"maps": similarities(hidden)["maps"]}), "ragged-output", "maps"),
     ],
 )
-def test_a_crash_is_found_and_the_printed_fix_cures_it(tmp_path, build, code, path):
+def test_a_crash_is_found_and_the_printed_fix_ends_it(tmp_path, build, code, path):
     trainer = trainer_for(build(), tmp_path)
     report = outsan.check(trainer)
     assert found(report) == [(code, "error", path)]
@@ -148,7 +151,7 @@ def test_edited_labels(tmp_path):
     assert not (trainer.predict(examples()).label_ids == 0).any()
 
 
-def test_a_failure_that_patch_cannot_cure_points_at_the_users_line(tmp_path):
+def test_a_failure_that_patch_cannot_fix_points_at_the_users_line(tmp_path):
     def preprocess(logits, labels):
         raise KeyError("mine")
 
@@ -194,8 +197,45 @@ def test_memory_is_projected_from_a_few_examples_of_any_number(tmp_path, monkeyp
     assert f"{10**13 * 5 * (32 * 4 + 8) / 2**40:.1f} TiB" in report.findings[0].message
     assert next(dataset.reads) <= 64
 
-    apply(report.findings[0], trainer)
+    outsan.patch(trainer, spill="predictions")
+    (finding,) = outsan.check(trainer).findings
+    assert finding.message.endswith("predictions.")  # No disk has the room either.
+
+
+def test_predictions_that_fit_on_the_disk_are_spilled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=20_000))
+    trainer = trainer_for(Tagger(), tmp_path)
     assert outsan.check(trainer).findings == ()
+
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    (finding,) = outsan.check(trainer).findings
+    assert (finding.code, finding.severity) == ("eval-memory", "error")
+    assert "each of the 8 ranks" in finding.message
+    apply(finding, trainer)
+    assert outsan.check(trainer).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": 2**32}),
+        ("0::/slurm/job/step", {"slurm/job/memory.max": 2**32, "slurm/job/step/memory.max": "max"}),
+        ("5:cpu,cpuacct:/other\n4:memory:/docker/a1", {"memory/memory.limit_in_bytes": 2**32}),
+    ],
+    ids=["version 2", "nested", "version 1"],
+)
+def test_a_control_group_limits_the_memory(tmp_path, monkeypatch, groups, files):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**40))
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=2**30))
+    assert free_on_host(tmp_path) == 2**40
+    for name, text in {
+        "proc/self/cgroup": groups,
+        **{f"sys/fs/cgroup/{k}": v for k, v in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert free_on_host(tmp_path) == 3 * 2**30
 
 
 def test_a_model_by_itself():

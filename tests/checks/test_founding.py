@@ -1,4 +1,4 @@
-"""Cases A, B and C get their finding wherever stock fails, and the printed fix cures both."""
+"""Three public reports get their finding wherever the unpatched Trainer fails, and the fix ends both."""
 
 import pytest
 import transformers
@@ -30,10 +30,10 @@ def test_case(case, needs, method, reported):
     if not hasattr(transformers, needs):
         pytest.skip(f"this version has no {needs}")
     build = getattr(founding, f"case_{case}")
-    stock_fails = fails(getattr(build(), method))
+    unpatched_fails = fails(getattr(build(), method))
     trainer = build()
     errors = [finding for finding in outsan.check(trainer).findings if finding.severity == "error"]
-    assert bool(errors) == stock_fails
+    assert bool(errors) == unpatched_fails
     if transformers.__version__ in reported:
         assert [finding.code for finding in errors] == [reported[transformers.__version__]]
 

@@ -14,6 +14,7 @@ from torch import nn
 import outsan
 from outsan.testing import example_batch, tiny_model
 from tests.checks.toys import Tagger, collate, examples, similarities, trainer_for
+from tests.ranks import run_on_ranks
 
 
 class Restless(Tagger):
@@ -141,6 +142,27 @@ def test_the_trainer_and_its_surroundings_are_untouched(tmp_path):
     assert calls == []
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.weight.detach().numpy().fill(7),
+        lambda layer: np.asarray(layer.weight.data).fill(7),
+        lambda layer: layer.view.fill(7),
+        lambda layer: torch.ops.aten.fill_.Scalar(layer.weight.data, 7),
+        lambda layer: torch.ops.aten.fill_(layer.weight.data, 7),
+    ],
+)
+def test_a_write_from_outside_torch_is_undone(write):
+    layer = nn.Linear(3, 2)
+    before, layer.view = layer.weight.tolist(), layer.bias.detach().numpy()
+    bias = layer.bias.tolist()
+    layer.register_forward_pre_hook(lambda *_: (write(layer), None)[1])
+    assert outsan.check(layer, torch.ones(2, 3)).ok
+    assert (layer.weight.tolist(), layer.bias.tolist()) == (before, bias)
+    layer(torch.ones(2, 3))
+    assert (layer.weight.tolist(), layer.bias.tolist()) != (before, bias)
+
+
 def test_weights_are_not_copied():
     class Copies(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -200,6 +222,22 @@ def test_on_a_gpu(tmp_path):
         return torch.cuda.get_rng_state().tolist(), trained(trainer)[0]
 
     assert run(checked=True) == run(checked=False)
+
+
+def check_a_sharded_model():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, batch = Tagger().eval(), collate(examples())
+    expected = model(**batch)["loss"].item()
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    return outsan.check(model, batch).skipped["train-step"], model(**batch)["loss"].item() - expected
+
+
+@pytest.mark.newest
+def test_a_sharded_model_is_skipped_and_still_works():
+    for reason, difference in run_on_ranks(2, check_a_sharded_model):
+        assert (reason.split()[0], difference) == ("FSDP", 0)
 
 
 def test_lazy_modules_stay_lazy():

@@ -11,10 +11,17 @@ from outsan.checks.report import CODES
 
 ERROR = Finding("ragged-output", "error", "attentions", "It changes.", "one()\ntwo()", "train.py", 7)
 WARNING = Finding("ddp-buffer", "warning", "", "It is saved.", "three()")
-REPORT = Report((ERROR, WARNING), {"eval-memory": "no length"})
+TRIED = ("forward", "backward", "evaluate")
+REPORT = Report((ERROR, WARNING), {"eval-memory": "no length"}, tried=TRIED, notes=("Read 3 rows.",))
+NOT_TRIED = (
+    "Not tried: data, optimizer, metrics, generate, save, best-model, resume. "
+    "`outsan rehearse` tries every stage of the run."
+)
 
 ODD = 'a\n::error::b\r\x1b[2J\x00<c>&"%0A,:\u202e\udc80é'
-ODD_REPORT = Report((Finding("train-step", "error", ODD, ODD, "# fix", ODD, 1),), {"eval-step": ODD})
+ODD_REPORT = Report(
+    (Finding("train-step", "error", ODD, ODD, "# fix", ODD, 1),), {"eval-step": ODD}, notes=(ODD,)
+)
 
 
 def test_json():
@@ -42,6 +49,8 @@ def test_json():
             },
         ],
         "skipped": {"eval-memory": "no length"},
+        "tried": ["forward", "backward", "evaluate"],
+        "notes": ["Read 3 rows."],
     }
 
 
@@ -50,7 +59,9 @@ def test_text():
         "error ragged-output at attentions\n  It changes.\n  In train.py:7\n  Fix:\n    one()\n    two()",
         "warning ddp-buffer\n  It is saved.\n  Fix:\n    three()",
         "skipped eval-memory: no length",
+        "note: Read 3 rows.",
         "1 error, 1 warning, 1 skipped check",
+        NOT_TRIED,
     ]
 
 
@@ -60,6 +71,8 @@ def test_github():
         "attentions: It changes.%0AFix:%0Aone()%0Atwo()",
         "::warning title=outsan ddp-buffer::It is saved.%0AFix:%0Athree()",
         "::notice title=outsan skipped eval-memory::no length",
+        "note: Read 3 rows.",
+        NOT_TRIED,
     ]
 
 
@@ -79,8 +92,8 @@ def test_a_models_text_stays_text():
     lines = str(ODD_REPORT).split("\n")
     assert all(line.isprintable() and not line.lstrip().startswith("::") for line in lines)
 
-    error, notice = formats.github(ODD_REPORT).split("\n")
-    assert (error + notice).isprintable()
+    error, notice, note, _ = formats.github(ODD_REPORT).split("\n")
+    assert (error + notice + note).isprintable()
     assert [pair.partition("=")[0] for pair in error.split("::")[1].split(",")] == [
         "error title",
         "file",

@@ -1,4 +1,4 @@
-"""The findings about training, each beside what stock really does."""
+"""The findings about training, each beside what the unpatched Trainer really does."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch import nn
 
 import outsan
 from outsan.testing import tiny_model
-from tests.checks.toys import Contrastive, Tagger, apply, bert, examples, found, trainer_for
+from tests.checks.toys import Contrastive, Tagger, apply, bert, collate, examples, found, trainer_for
 from tests.founding import with_lora
 
 
@@ -51,7 +51,7 @@ def with_attention(cls):
     return model
 
 
-def test_case_d_is_found_by_the_training_step(tmp_path):
+def test_an_unset_attribute_is_found_by_the_training_step(tmp_path):
     trainer = trainer_for(without_attention_dropout(), tmp_path)
     report = outsan.check(trainer)
     assert [entry for entry in found(report) if entry[0] != "eval-step"] == [
@@ -66,21 +66,21 @@ def test_case_d_is_found_by_the_training_step(tmp_path):
     assert trainer.train().training_loss > 0
 
 
-def test_case_d_is_found_in_the_source_where_no_step_runs(tmp_path):
+def test_an_unset_attribute_is_found_in_the_source_where_no_step_runs(tmp_path):
     report = outsan.check(
         trainer_for(without_attention_dropout(), tmp_path, train_dataset=None, eval_dataset=None)
     )
     assert found(report) == [("unset-attribute", "warning", "model.layers.0.self_attn.attention_dropout")]
 
 
-def test_case_d_is_found_behind_a_kernel_that_cannot_run(tmp_path):
+def test_an_unset_attribute_is_found_behind_a_kernel_that_cannot_run(tmp_path):
     report = outsan.check(trainer_for(with_attention(FlashAttention2), tmp_path))
     finding = report.findings[-1]
     assert found(report)[-1] == ("unset-attribute", "error", "drop.attention_dropout")
     assert (finding.file, finding.line) == (__file__, FlashAttention2._rate.__code__.co_firstlineno + 1)
 
 
-def test_case_d_is_found_in_a_kernel_that_this_machine_does_not_choose(tmp_path):
+def test_an_unset_attribute_is_found_in_a_kernel_that_this_machine_does_not_choose(tmp_path):
     report = outsan.check(trainer_for(with_attention(Attention), tmp_path))
     assert found(report) == [("unset-attribute", "warning", "drop.attention_dropout")]
     assert report.findings[0].message.startswith("FlashAttention2 reads self.attention_dropout")
@@ -156,28 +156,57 @@ def test_a_step_may_read_the_schedule(tmp_path):
     assert outsan.check(trainer_for(Tagger(), tmp_path, Annealed, eval_dataset=None)).ok
 
 
-@pytest.mark.parametrize("cure", ["printed", "patch", "no broadcast", "one forward"])
-def test_case_e_is_found_in_one_process(tmp_path, cure):
+@pytest.mark.parametrize("fix", ["printed", "patch", "no broadcast", "one forward"])
+def test_an_overwritten_buffer_is_found_in_one_process(tmp_path, fix):
     """tests/training/test_ddp.py compares the severity with what two real processes do."""
     trainer = trainer_for(bert(), tmp_path, Contrastive, eval_dataset=None)
     (finding,) = outsan.check(trainer).findings
     assert (finding.code, finding.path) == ("ddp-buffer", "embeddings.position_ids")
 
-    if cure == "printed":
+    if fix == "printed":
         apply(finding, trainer)
-    elif cure == "patch":
+    elif fix == "patch":
         outsan.patch(trainer)
-    elif cure == "no broadcast":
+    elif fix == "no broadcast":
         trainer.args.ddp_broadcast_buffers = False
     else:
         trainer.compute_loss = lambda model, inputs, **_: model(inputs["input_ids"])[0].sum()
     assert outsan.check(trainer).findings == ()
 
 
-def test_a_model_by_itself_is_warned_of_case_e():
+def test_a_model_by_itself_is_warned_of_an_overwritten_buffer():
     model, batch = bert(), {"input_ids": torch.ones(2, 3, dtype=torch.long)}
     assert found(outsan.check(model, batch)) == [("ddp-buffer", "warning", "embeddings.position_ids")]
     assert outsan.check(outsan.ddp_safe(model), batch).findings == ()
+
+
+def test_a_model_by_itself_with_a_loss_of_nan():
+    model = Tagger()
+    model.head.bias.data[0] = torch.nan
+    assert found(outsan.check(model, collate(examples()))) == [("non-finite-loss", "error", "head.bias")]
+
+
+def test_a_gradient_of_nan_behind_a_finite_loss(tmp_path):
+    class Root(Tagger):
+        def encode(self, input_ids):
+            return (self.embed(input_ids) * 0).sqrt()
+
+    (finding,) = outsan.check(trainer_for(Root(), tmp_path)).findings
+    assert finding.message == "In a training step, the gradient of embed.weight is nan."
+
+
+def test_several_gpus_get_the_model_that_train_gives_them(tmp_path):
+    class Recording(transformers.Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            seen.add(type(model))
+            return super().compute_loss(model, *args, **kwargs)
+
+    seen, trainer = set(), trainer_for(Tagger(), tmp_path, Recording, eval_dataset=None)
+    trainer.args._n_gpu = 2  # Without GPUs, DataParallel calls the module as it is.
+    assert outsan.check(trainer).ok
+    assert seen == {nn.DataParallel}
+    trainer.train()
+    assert seen == {nn.DataParallel}
 
 
 def test_an_edited_input():

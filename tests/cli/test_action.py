@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+pytestmark = pytest.mark.newest
 ROOT = Path(__file__).parents[2]
 
 
@@ -18,12 +19,12 @@ def action(script):
     (step,) = definition["runs"]["steps"]
     assert "${{" not in step["run"]
 
-    def run(**given):
+    def run(checkout=ROOT, **given):
         inputs = {name: spec.get("default") for name, spec in definition["inputs"].items()}
         inputs |= {"python": sys.executable, **given}
         expressions = {f"${{{{ inputs.{name} }}}}": value for name, value in inputs.items()}
         env = {name: expressions[expression] for name, expression in step["env"].items()}
-        env |= {"GITHUB_ACTION_PATH": str(ROOT)}
+        env |= {"GITHUB_ACTION_PATH": str(checkout)}
         command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
         return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
 
@@ -39,6 +40,43 @@ def test_inputs_reach_the_script_as_typed(script, action):
     assert json.loads(Path("seen").read_text()) == arguments
     assert not Path("expanded").exists()
     assert done.returncode == 2  # The script makes no trainer.
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ({"command": "rehearse", "tiny": "true", "seconds": "30"}, ["--tiny", "--seconds=30"]),
+        (
+            {
+                "command": "matrix",
+                "transformers": "4.47\r\n5.0 5.1",
+                "packages": "a >= 1\r\nb",
+                "bisect": "true",
+            },
+            [
+                "--bisect",
+                *(f"--transformers={v}" for v in ("4.47", "5.0", "5.1")),
+                "--with=a >= 1",
+                "--with=b",
+            ],
+        ),
+    ],
+)
+def test_each_command_gets_its_options(tmp_path, action, inputs, expected):
+    package = tmp_path / "checkout" / "src" / "outsan"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "__main__.py").write_text(
+        "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['PYTHONPATH']]))"
+    )
+    arguments, path = json.loads(action(tmp_path / "checkout", target="train.py", **inputs).stdout)
+    assert arguments == [inputs["command"], "train.py", "--format=github", *expected, "--"]
+    assert path == os.pathsep.join([str(package.parent), os.environ["PYTHONPATH"]])
+
+
+def test_an_unknown_command(action):
+    done = action(target="llama", command="run")
+    assert (done.returncode, done.stdout[:27]) == (2, "::error::The input command ")
 
 
 def test_a_switch_is_true_or_false(action):

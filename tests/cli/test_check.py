@@ -1,5 +1,6 @@
 """`outsan check`."""
 
+import io
 import json
 import subprocess
 import sys
@@ -121,6 +122,37 @@ def test_a_script_that_never_gets_there_is_no_pass(script, capfd, body, message)
     out, err = capfd.readouterr()
     assert out == ""
     assert message in err.splitlines()[-1]
+
+    assert main(["check", "train.py", "--format=json"]) == 2
+    document = json.loads(capfd.readouterr().out)
+    assert (document["format"], document["ok"], document["findings"]) == (1, False, [])
+    assert message in document["error"]
+
+
+def test_a_wrong_call_gives_a_json_document_too(capfd):
+    with pytest.raises(SystemExit):
+        main(["check", "absent.py", "--format=json"])
+    assert json.loads(capfd.readouterr().out)["error"] == "there is no script 'absent.py'"
+
+
+@pytest.mark.parametrize(
+    "body", ["raise RuntimeError(text)", "trainer_for(Tagger(fail), 'out').train()"], ids=["script", "model"]
+)
+def test_an_error_that_looks_like_a_workflow_command_stays_text(script, capfd, body):
+    start = 'text = "mine\\n::error::one\\n  ::warning::two\\r::notice::three"\n'
+    start += "def fail(hidden): raise RuntimeError(text)\n"
+    assert main(["check", script(start + body), "--format=github", "--verbose"]) > 0
+    out, err = capfd.readouterr()
+    assert "::error::one" in err
+    assert not [line for line in err.splitlines() if line.lstrip().startswith("::")]
+    assert all(line.startswith("::error title=outsan") for line in out.splitlines() if "::one" in line)
+
+
+def test_the_report_is_utf8_whatever_the_code_page(script, monkeypatch):
+    Path(script(f"{RAGGED}.train()")).rename("訓練.py")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["check", "訓練.py", "--format=github"]) == 1
+    assert "file=訓練.py" in sys.stdout.buffer.getvalue().decode()
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import shutil
 from collections.abc import Iterator, Sized
 from pathlib import Path
 
-import torch
-
 from outsan.checks.report import Finding, Skipped
+from outsan.checks.trial import memory
 from outsan.checks.trial.evaluation import Evaluation
 from outsan.plain.describe import size
 from outsan.training.patch import options
 
 CODE = "eval-memory"
-_FIX = 'outsan.patch(trainer, spill="predictions")  # Or reduce logits in preprocess_logits_for_metrics.'
+_SPILL = 'outsan.patch(trainer, spill="predictions")  # Or reduce logits in preprocess_logits_for_metrics.'
+_REDUCE = "# Reduce the logits in preprocess_logits_for_metrics, or spill them to a larger disk."
 
 
 def find(evaluation: Evaluation) -> Iterator[Finding]:
@@ -22,7 +22,7 @@ def find(evaluation: Evaluation) -> Iterator[Finding]:
     if trainer is None:
         raise Skipped("needs a trainer, which has the dataset")
     args, patched = trainer.args, options(trainer)
-    if (patched and patched.spill) or (getattr(args, "batch_eval_metrics", False) and not request.predicting):
+    if getattr(args, "batch_eval_metrics", False) and not request.predicting:
         return
     if evaluation.incurable:
         raise Skipped("evaluation fails")
@@ -31,33 +31,30 @@ def find(evaluation: Evaluation) -> Iterator[Finding]:
 
     examples = len(request.dataset)
     total = evaluation.nbytes * examples // sum(batch.rows or 1 for batch in evaluation.batches)
-    on_gpu = args.device.type == "cuda" and not patched and args.eval_accumulation_steps is None
-    free = _free_on(args.device) if on_gpu else _free_on_host()
-    # Stock joins by copying, so for a moment it holds everything twice.
+    spill = Path(patched.spill) if patched and patched.spill else None
+    ranks = memory.local_ranks()
+    if spill:
+        free, where = _free_on_disk(spill), f"in {spill}"
+    elif args.device.type == "cuda" and not patched and args.eval_accumulation_steps is None:
+        free, where = memory.free_on(args.device), f"on {args.device}"
+    else:
+        free = memory.free_on_host() // ranks
+        where = "on this machine" if ranks == 1 else f"for each of the {ranks} ranks on this machine"
+    # Trainer joins by copying, so for a moment it holds everything twice.
     peak = total if patched or not evaluation.joins else 2 * total
     if peak > free:
         message = (
             f"The predictions for {examples:,} examples come to {size(total)}"
             f"{'' if peak == total else ', twice that while they are joined'}, "
-            f"and {size(free)} are free on {args.device if on_gpu else 'this machine'}."
+            f"and {size(free)} are free {where}."
         )
         if evaluation.hidden_from_evaluate:
             message += " Without compute_metrics, only predict collects them."
         certain = total > free and not evaluation.hidden_from_evaluate
-        yield Finding(CODE, "error" if certain else "warning", "", message, _FIX)
+        fix = _SPILL if not spill and total < _free_on_disk(Path()) else _REDUCE
+        yield Finding(CODE, "error" if certain else "warning", "", message, fix)
 
 
-def _free_on(device: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def _free_on_host() -> int:
-    import psutil  # type: ignore[import-untyped]  # accelerate requires it.
-
-    free: int = psutil.virtual_memory().available
-    # psutil sees the whole machine, and a container is killed at its own limit.
-    with contextlib.suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free = min(free, limit - psutil.Process().memory_info().rss)
-    return free
+def _free_on_disk(folder: Path) -> int:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return shutil.disk_usage(existing).free

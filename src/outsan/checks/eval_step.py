@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 from outsan.checks.report import Finding
@@ -12,9 +13,9 @@ CODE = "eval-step"
 
 
 def find(evaluation: Evaluation, explained: bool) -> Iterator[Finding]:
-    """`explained` says whether another check has put the stock loop's failure down to an error of its own."""
+    """`explained` says whether another check has put the loop's failure down to an error of its own."""
     if failure := evaluation.incurable:
-        fix = "# outsan.patch does not cure this. Run the evaluation for the full traceback."
-        yield Finding(CODE, "error", "", f"Evaluation fails: {failure.text}", fix, *failure.place)
+        fix = "# outsan.patch does not fix this. The command's --verbose shows the traceback."
+        yield failure.finding(CODE, "Evaluation fails", fix)
     elif (failure := evaluation.failure) and not explained:
-        yield Finding(CODE, "error", "", consequence(evaluation), PATCH, *failure.place)
+        yield dataclasses.replace(failure.finding(CODE, "", PATCH), message=consequence(evaluation))

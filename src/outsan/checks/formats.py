@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
-from outsan.checks.report import Finding, Report, printable
+from outsan.checks.report import Finding, Report, not_tried, printable
 
 
 def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
@@ -40,7 +40,14 @@ def github(report: Report) -> str:
         command("notice", printable(reason), title=f"outsan skipped {code}")
         for code, reason in report.skipped.items()
     ]
-    return "\n".join(commands)
+    notes = [inert(f"note: {printable(note)}") for note in report.notes]
+    return "\n".join([*commands, *notes, not_tried(report)])
+
+
+def inert(text: str) -> str:
+    """`text`, such as a traceback, with each line that GitHub would run as a command in quotes."""
+    lines = (printable(line).replace("##[", "## [") for line in text.splitlines())
+    return "\n".join(repr(line) if line.lstrip().startswith("::") else line for line in lines)
 
 
 def _details(finding: Finding) -> str:

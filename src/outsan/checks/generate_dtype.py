@@ -18,8 +18,7 @@ def find(evaluation: Evaluation) -> Iterator[Finding]:
     if failure is None or not getattr(evaluation.trainer.args, "predict_with_generate", False):
         return
     # The wording differs from kernel to kernel. But all that `patch` changes inside `generate` is autocast.
-    if "generate" in failure.functions and not (incurable and "generate" in incurable.functions):
-        message = f"generate runs outside the trainer's mixed precision, and fails: {failure.text}"
-        yield Finding(CODE, "error", "", message, PATCH, *failure.place)
+    if "generate" in failure.stages and not (incurable and "generate" in incurable.stages):
+        yield failure.finding(CODE, "generate runs outside the trainer's mixed precision, and fails", PATCH)
     elif incurable:
         raise Skipped("evaluation fails for another reason")

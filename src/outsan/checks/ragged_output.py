@@ -1,4 +1,4 @@
-"""`ragged-output`: a shape changes between batches beyond dimension 1, the only one that stock pads."""
+"""`ragged-output`: a shape changes between batches beyond dimension 1, the only one that Trainer pads."""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import textwrap
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from typing import Literal
 
 from outsan.errors import OutsanError
 
-CODES = (
+CHECK_CODES = (
     "unsupported-output",
     "ragged-output",
     "non-batch-output",
@@ -22,7 +21,29 @@ CODES = (
     "unset-attribute",
     "ddp-buffer",
     "input-mutated",
+    "non-finite-loss",
+    "no-learning",
 )
+# The codes that only `rehearse` reports, each with the stage that has to run for it.
+REHEARSAL_CODES = {
+    "bad-example": "data",
+    "optimizer-step": "optimizer",
+    "callback-step": "optimizer",
+    "metrics-step": "metrics",
+    "generate-step": "generate",
+    "best-metric": "best-model",
+    "save-step": "save",
+    "resume-step": "resume",
+    "resume-differs": "resume",
+    "accumulation-scale": "backward",
+    "missing-loss": "evaluate",
+}
+CODES = (*CHECK_CODES, *REHEARSAL_CODES)
+STAGES = (
+    *("data", "forward", "backward", "optimizer", "evaluate"),
+    *("metrics", "generate", "save", "best-model", "resume"),
+)
+Severity = Literal["error", "warning"]
 JSON_FORMAT = 1
 
 
@@ -39,32 +60,38 @@ class Finding:
         severity: `"error"` where the run would fail, `"warning"` where it would mislead or might fail.
         path: The place in the output, the batch or the model, joined by dots. Empty for the whole.
         message: What happens there.
-        fix: Python to paste, or a comment where the cure is an edit to the user's own code.
+        fix: Python to paste, or a comment where the fix is an edit to the user's own code.
         file: The user's source file that is involved, if any. For an unset attribute, the one that reads it.
         line: The line in that file.
     """
 
     code: str
-    severity: Literal["error", "warning"]
+    severity: Severity
     path: str
     message: str
     fix: str
     file: str | None = None
     line: int | None = None
+    _traceback: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `check`. Print it to read it.
+    """The result of `check` or `rehearse`. Print it to read it.
 
     Attributes:
         findings: Errors first.
         skipped: The reason, by code, for each check that could not run. These have not passed.
+        tried: The stages that ran, from `data`, `forward`, `backward`, `optimizer`, `evaluate`, `metrics`,
+            `generate`, `save`, `best-model` and `resume`. The report says nothing about the others.
+        notes: How many rows were read, and what was replaced or switched off and so was not tested.
     """
 
     findings: tuple[Finding, ...]
     skipped: Mapping[str, str]
     _tree: str = field(default="", repr=False, compare=False)
+    tried: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -81,8 +108,10 @@ class Report:
         document = {
             "format": JSON_FORMAT,
             "ok": self.ok,
-            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "findings": [{k: v for k, v in vars(f).items() if not k.startswith("_")} for f in self.findings],
             "skipped": dict(self.skipped),
+            "tried": self.tried,
+            "notes": self.notes,
         }
         return json.dumps(document, indent=2)
 
@@ -93,9 +122,20 @@ class Report:
             "\n".join(map(printable, self._tree.splitlines())),
             *map(_paragraph, self.findings),
             "\n".join(f"skipped {code}: {printable(reason)}" for code, reason in self.skipped.items()),
+            "\n".join(f"note: {printable(note)}" for note in self.notes),
             ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()),
+            not_tried(self),
         ]
         return "\n\n".join(filter(None, paragraphs))
+
+
+def not_tried(report: Report) -> str:
+    """The sentence that a report ends with."""
+    left = ", ".join(stage for stage in STAGES if stage not in report.tried)
+    if not left:
+        return "Every stage was tried."
+    rehearsed = {"data", "optimizer", "save"}.intersection(report.tried)
+    return f"Not tried: {left}." + ("" if rehearsed else " `outsan rehearse` tries every stage of the run.")
 
 
 def printable(text: str) -> str:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,13 +16,16 @@ from outsan.checks import (
     eval_step,
     generate_dtype,
     input_mutated,
+    no_learning,
     non_batch_output,
+    non_finite_loss,
     ragged_output,
     train_step,
     unset_attribute,
     unsupported_output,
 )
-from outsan.checks.report import CODES, Finding, Report, Skipped
+from outsan.checks.report import Finding, Report, Skipped
+from outsan.checks.results import Results
 from outsan.checks.trial import evaluation, training
 from outsan.checks.trial.batches import Batch
 from outsan.checks.trial.evaluation import Evaluation, Request
@@ -32,16 +34,23 @@ from outsan.errors import OutsanError, OutsanTypeError
 from outsan.plain.describe import render
 from outsan.training.patch import is_trainer
 
-# Each of these explains a failure of the stock loop when it finds an error.
+# Each of these explains a failure of the unpatched loop when it finds an error.
 _OF_OUTPUTS = (unsupported_output, ragged_output, non_batch_output, generate_dtype)
-_OF_TRAINING = (train_step, ddp_buffer)
+_OF_TRAINING = (train_step, ddp_buffer, non_finite_loss, no_learning)
+_FOR_A_NAME = 'For a model type such as "llama", pass outsan.testing.tiny_model("llama").'
+_LIGHTNING = ("lightning.", "pytorch_lightning.")
+_FOR_LIGHTNING = (
+    "With Lightning, call outsan.check(model, batch) on the model inside the LightningModule, "
+    "and try the loop with Trainer(fast_dev_run=True)."
+)
 
 
 def check(target: Any, /, batch: Any = None) -> Report:
     """Find what would go wrong in training or evaluation, by trying a few batches now.
 
     Weights, buffers, gradients, the optimizer, random state, mode and data order are afterwards as they
-    were. The model is not copied, and neither callbacks nor `compute_metrics` are called.
+    were. The model is not copied, and neither callbacks nor `compute_metrics` are called: `rehearse`
+    tries those, the optimizer and the checkpoints.
 
     Args:
         target: A `transformers.Trainer`, whose own steps are run on its own data, or a model.
@@ -49,39 +58,51 @@ def check(target: Any, /, batch: Any = None) -> Report:
             batches are made up for a transformers model.
 
     Returns:
-        The findings, and the checks that could not run.
+        The findings, the checks that could not run, and the stages that were tried.
     """
+    results = Results()
     if isinstance(target, nn.Module):
         if not isinstance(batch, (Mapping, tuple, list, torch.Tensor, type(None))):
             raise OutsanTypeError(
                 f"batch is a {type(batch).__name__}. Pass a dict of arguments, a tuple or a tensor."
             )
-        return _check(
-            target,
-            [lambda: evaluation.of_model(target, _batches(target, batch))],
-            lambda: training.of_model(target, _batches(target, batch)),
-        )
-    if not is_trainer(target):
+        evaluations = [lambda: evaluation.of_model(target, _batches(target, batch))]
+        _check(target, evaluations, lambda: training.of_model(target, _batches(target, batch)), results)
+    elif not is_trainer(target):
+        advice = _FOR_LIGHTNING if _is_lightnings(target) else _FOR_A_NAME
         raise OutsanTypeError(
-            f"check takes a transformers.Trainer or a torch.nn.Module, not a {type(target).__name__}. "
-            'For a model type such as "llama", pass outsan.testing.tiny_model("llama").'
+            f"check takes a transformers.Trainer or a torch.nn.Module, not a {qualified(target)}. {advice}"
         )
-    if batch is not None:
+    elif batch is not None:
         raise OutsanTypeError("A trainer is checked on its own data. Leave out batch, or pass trainer.model.")
-    return check_trainer(target, Request(target.eval_dataset))
+    else:
+        check_trainer(target, Request(target.eval_dataset), results)
+    return results.report()
 
 
-def check_trainer(trainer: Any, request: Request) -> Report:
-    """Check a trainer's training, and its evaluation with the arguments in `request`."""
+def qualified(value: object) -> str:
+    """The name of a value's class, with its package where that is a `Trainer` of another library."""
+    cls = type(value)
+    return f"{cls.__module__.partition('.')[0]}.Trainer" if cls.__name__ == "Trainer" else cls.__name__
+
+
+def _is_lightnings(value: object) -> bool:
+    return any(cls.__module__.startswith(_LIGHTNING) for cls in type(value).__mro__)
+
+
+def check_trainer(trainer: Any, request: Request, results: Results) -> list[Evaluation | Training]:
+    """Check a trainer's training, and its evaluation with the arguments in `request`. Return the trials."""
     datasets = request.dataset.values() if isinstance(request.dataset, dict) else [request.dataset]
     requests = [Request(**vars(request) | {"dataset": dataset}) for dataset in datasets]
     evaluations = [
         partial(evaluation.of_trainer, trainer, request) for request in requests or [Request(None)]
     ]
-    return _check(trainer.model, evaluations, partial(training.of_trainer, trainer))
+    return _check(trainer.model, evaluations, partial(training.of_trainer, trainer), results)
 
 
 def _batches(model: nn.Module, batch: object) -> list[Batch]:
+    if _is_lightnings(model) and (batch is None or type(model).forward.__module__.startswith(_LIGHTNING)):
+        raise Skipped(f"training_step is not called. {_FOR_LIGHTNING}")
     if batch is not None:
         return [Batch.of(batch)]
     if "transformers" not in sys.modules:
@@ -96,58 +117,32 @@ def _batches(model: nn.Module, batch: object) -> list[Batch]:
         raise Skipped(f"no batch was given, and none can be made up: {error}") from error
 
 
-class _Results:
-    def __init__(self) -> None:
-        self.findings: dict[tuple[str, str], Finding] = {}
-        self.skipped: dict[str, str] = {}
-
-    @contextmanager
-    def skipping(self, *codes: str) -> Iterator[None]:
-        try:
-            yield
-        except Skipped as reason:
-            self.skipped.update(dict.fromkeys(codes, str(reason)))
-
-    def add(self, code: str, findings: Iterable[Finding]) -> bool:
-        """Keep the gravest finding at each path, and return whether any is an error."""
-        failed = False
-        with self.skipping(code):
-            for finding in findings:
-                failed |= finding.severity == "error"
-                if finding.severity == "error" or (code, finding.path) not in self.findings:
-                    self.findings[code, finding.path] = finding
-        return failed
-
-
 def _check(
-    model: nn.Module, evaluations: Sequence[Callable[[], Evaluation]], train: Callable[[], Training]
-) -> Report:
-    results = _Results()
+    model: nn.Module,
+    evaluations: Sequence[Callable[[], Evaluation]],
+    train: Callable[[], Training],
+    results: Results,
+) -> list[Evaluation | Training]:
     trials: list[Evaluation | Training] = []
     with results.skipping(*(each.CODE for each in _OF_TRAINING), input_mutated.CODE):
         trials.append(trained := train())
+        results.tried.update(["forward"] * bool(trained.batches), ["backward"] * bool(trained.outcomes))
         for each in _OF_TRAINING:
             results.add(each.CODE, each.find(trained))
-    tree = ""
     for evaluate in evaluations:
         with results.skipping(*(each.CODE for each in (*_OF_OUTPUTS, eval_step, eval_memory, input_mutated))):
             trials.append(evaluated := evaluate())
+            results.tried.update(["evaluate"], ["generate"] * evaluated.generates)
             errors = [results.add(each.CODE, each.find(evaluated)) for each in _OF_OUTPUTS]
             results.add(eval_step.CODE, eval_step.find(evaluated, explained=any(errors)))
             results.add(eval_memory.CODE, eval_memory.find(evaluated))
-            tree = tree or _marked(evaluated, results.findings.values())
+            results.tree = results.tree or _marked(evaluated, results.findings.values())
     for trial in trials:
         results.skipped.pop(input_mutated.CODE, None)
         results.add(input_mutated.CODE, input_mutated.find(trial))
     failures = [trial.failure for trial in trials if trial.failure]
     results.add(unset_attribute.CODE, unset_attribute.find(model, failures))
-
-    findings = sorted(results.findings.values(), key=lambda f: (f.severity != "error", CODES.index(f.code)))
-    # A check that was cut short after it found something has run far enough.
-    unfinished = results.skipped.keys() - {finding.code for finding in findings}
-    return Report(
-        tuple(findings), {code: results.skipped[code] for code in CODES if code in unfinished}, tree
-    )
+    return trials
 
 
 def _marked(evaluated: Evaluation, findings: Iterable[Finding]) -> str:

@@ -19,6 +19,6 @@ def find(training: Training) -> Iterator[Finding]:
     if failure.module is not None and failure.missing:
         fix = assignment(training.model, type(failure.module), failure.missing)
     else:
-        fix = "# Run one step of training for the full traceback."
+        fix = "# Correct the line that raises. The command's --verbose shows the traceback."
     what = "A training step" if training.batches else "Loading a training batch"
-    yield Finding(CODE, "error", path, f"{what} fails: {failure.text}", fix, *failure.place)
+    yield failure.finding(CODE, f"{what} fails", fix, path)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,9 @@ from torch import nn
 
 from outsan.caches import CACHE_FIELD, CACHE_SPELLINGS, is_cache
 from outsan.checks.report import Skipped
-from outsan.checks.trial import rehearsal
-from outsan.checks.trial.batches import Batch, lent, sample
-from outsan.checks.trial.failure import Failure, Place
+from outsan.checks.trial import sandbox
+from outsan.checks.trial.batches import Batch, copied, sample
+from outsan.checks.trial.failure import Failure, Place, staged
 from outsan.checks.trial.leaves import address, leaves
 from outsan.checks.trial.training import call
 from outsan.training.patch import options, patch, unpatch
@@ -27,12 +28,17 @@ _GENERATION_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of the `evaluate` or `predict` call to try."""
+    """The arguments of the `evaluate` or `predict` call to try.
+
+    Attributes:
+        loss_only: Whether to collect no predictions, as `evaluate` does without `compute_metrics`.
+    """
 
     dataset: Any
     ignore_keys: list[str] | None = None
     generation: Mapping[str, Any] = field(default_factory=dict)
     predicting: bool = False
+    loss_only: bool = False
 
 
 class Leaf(NamedTuple):
@@ -61,7 +67,7 @@ class Evaluation:
     """What happened in evaluation.
 
     Attributes:
-        trainer: None for a model that was checked by itself. Its steps are what a stock trainer would keep.
+        trainer: None for a model that was checked by itself. Its steps are what Trainer would keep.
         output: The model's first output.
         failure: What stopped the loop.
         incurable: What stops it under `patch` as well.
@@ -83,10 +89,17 @@ class Evaluation:
 
     @property
     def joins(self) -> bool:
-        """Whether the batches get joined into one array a leaf."""
+        """Whether the batches get joined into one array per leaf."""
         args = getattr(self.trainer, "args", None)
         one_by_one = getattr(args, "batch_eval_metrics", False) and not self.request.predicting
         return getattr(args, "eval_do_concat_batches", True) and not one_by_one
+
+    @property
+    def generates(self) -> bool:
+        """Whether the loop calls `generate`."""
+        args = getattr(self.trainer, "args", None)
+        loss_only = self.request.loss_only or getattr(args, "prediction_loss_only", False)
+        return getattr(args, "predict_with_generate", False) and not loss_only
 
     @property
     def hidden_from_evaluate(self) -> bool:
@@ -99,7 +112,7 @@ class Evaluation:
 def of_model(model: nn.Module, batches: list[Batch]) -> Evaluation:
     evaluation = Evaluation(None, Request(None), batches=batches)
     try:
-        with rehearsal.of_model(model), torch.no_grad():
+        with sandbox.of_model(model), torch.no_grad():
             config = getattr(model, "config", None)
             # From transformers 5.0, Trainer overwrites this with an argument that is off by default.
             arguments = (
@@ -108,10 +121,10 @@ def of_model(model: nn.Module, batches: list[Batch]) -> Evaluation:
             if config is not None and hasattr(arguments, "use_cache"):
                 config.use_cache = False
             for batch in batches:
-                with lent(batch, evaluation.changed) as inputs:
+                with copied(batch, evaluation.changed) as inputs:
                     output = call(model.eval(), inputs)
                 evaluation.output = evaluation.output if evaluation.steps else output
-                kept = _kept_by_stock(model, output, None)
+                kept = _kept_by_trainer(model, output, None)
                 labels = inputs.get("labels", ()) if isinstance(inputs, Mapping) else ()
                 evaluation.steps.append(Step(batch.rows, kept, kept | _outline(leaves(labels, "labels"))))
     except Skipped:
@@ -128,7 +141,7 @@ def of_trainer(trainer: Any, request: Request) -> Evaluation:
     _attempt(evaluation)
     evaluation.incurable = evaluation.failure
     if evaluation.failure and evaluation.batches and not evaluation.patched:
-        # A report recommends `patch` only for what it has seen `patch` cure.
+        # A report recommends `patch` only for what it has seen `patch` fix.
         second = Evaluation(
             trainer, request, patched=True, batches=evaluation.batches, loader=evaluation.loader
         )
@@ -146,14 +159,14 @@ def _attempt(evaluation: Evaluation) -> None:
         return evaluation.loader
 
     try:
-        with rehearsal.of_trainer(trainer, request.dataset), ExitStack() as stack:
+        with sandbox.of_trainer(trainer, request.dataset), ExitStack() as stack:
             if not evaluation.batches:
                 evaluation.batches = sample(request.dataset, trainer.args.eval_batch_size, make_loader)
             if not evaluation.patched:
                 _observe(evaluation)
             elif options(trainer) is None:
                 stack.callback(unpatch, patch(trainer))
-            inputs = [stack.enter_context(lent(batch, evaluation.changed)) for batch in evaluation.batches]
+            inputs = [stack.enter_context(copied(batch, evaluation.changed)) for batch in evaluation.batches]
             result = _loop(trainer, request, _Replay(inputs, evaluation.loader))
             arrays = leaves((result.predictions, result.label_ids))
             evaluation.nbytes = sum(getattr(array, "nbytes", 0) for _, array in arrays)
@@ -172,7 +185,14 @@ def _loop(trainer: Any, request: Request, loader: object) -> Any:
         trainer.evaluator = None  # sentence-transformers' loop ends with this, on a dataset of its own.
     # During training the model is not cast for `bf16_full_eval`.
     trainer.is_in_train = trainer.train_dataset is not None and not request.predicting
+    if trainer.preprocess_logits_for_metrics is not None:
+        trainer.preprocess_logits_for_metrics = partial(
+            staged, "preprocess", trainer.preprocess_logits_for_metrics
+        )
+    args.prediction_loss_only |= request.loss_only
     if getattr(args, "predict_with_generate", False):
+        if hasattr(trainer.model, "generate"):
+            vars(trainer.model)["generate"] = partial(staged, "generate", trainer.model.generate)
         defaults = {"num_beams": args.generation_num_beams, "max_time": _GENERATION_SECONDS}
         if request.generation.get("max_new_tokens") is None:
             defaults["max_length"] = args.generation_max_length
@@ -209,11 +229,11 @@ def _observe(evaluation: Evaluation) -> None:
         steps.append(step)
         outputs.clear()
         try:
-            _, predictions, labels = result = prediction_step(*args, **kwargs)
+            _, predictions, labels = result = staged("prediction_step", prediction_step, *args, **kwargs)
         except Exception as error:
             # Up to transformers 4.40, `nested_detach` fails on a cache before the step returns.
-            if outputs and "nested_detach" in Failure.of(error).functions:
-                step.returned = _kept_by_stock(model, outputs[-1], evaluation.request.ignore_keys)
+            if outputs and "has no attribute 'detach'" in str(error):
+                step.returned = _kept_by_trainer(model, outputs[-1], evaluation.request.ignore_keys)
             raise
         finally:
             if evaluation.output is None and outputs:
@@ -237,7 +257,7 @@ def _observe(evaluation: Evaluation) -> None:
         trainer.preprocess_logits_for_metrics = observed_preprocess
 
 
-def _kept_by_stock(model: nn.Module, output: object, ignore_keys: list[str] | None) -> dict[str, Leaf]:
+def _kept_by_trainer(model: nn.Module, output: object, ignore_keys: list[str] | None) -> dict[str, Leaf]:
     config = getattr(model, "config", None)
     if ignore_keys is None and config is not None:
         ignore_keys = getattr(config, "keys_to_ignore_at_inference", None)
@@ -246,10 +266,24 @@ def _kept_by_stock(model: nn.Module, output: object, ignore_keys: list[str] | No
 
 
 def _ignored_by_default() -> list[str]:
-    """Nothing in transformers 4.47, `past_key_values` in 4.52, `cache` in 5.27: a literal in the step."""
-    trainer = getattr(sys.modules.get("transformers"), "Trainer", None)
-    literals = inspect.unwrap(trainer.prediction_step).__code__.co_consts if trainer else ()
-    return [name for name in CACHE_SPELLINGS if name in literals]
+    """Nothing in transformers 4.47, `past_key_values` in 4.52, `cache` in 5.27: see what the step drops."""
+    if "transformers" not in sys.modules:
+        return []
+
+    def model() -> dict[str, torch.Tensor]:
+        return {name: torch.tensor(index) for index, name in enumerate(CACHE_SPELLINGS)}
+
+    # Building a real trainer would reseed the process and set accelerate's global state.
+    trainer = SimpleNamespace(
+        model=SimpleNamespace(config=None),
+        args=SimpleNamespace(past_index=-1),
+        label_names=[],
+        can_return_loss=False,
+        _prepare_inputs=dict,
+        compute_loss_context_manager=nullcontext,
+    )
+    _, kept, _ = sys.modules["transformers"].Trainer.prediction_step(trainer, model, {}, False)
+    return [name for index, name in enumerate(CACHE_SPELLINGS) if index not in kept]
 
 
 def output_leaves(output: object, ignored: Collection[str] = ()) -> Iterator[tuple[str, object]]:

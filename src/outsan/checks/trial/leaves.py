@@ -25,7 +25,8 @@ def tensors(value: object) -> dict[str, torch.Tensor]:
 def address(tensor: torch.Tensor) -> int:
     """A number that a tensor shares with its views alone, or 0 if it has no ordinary memory."""
     try:
-        return tensor.untyped_storage().data_ptr()
+        with torch._C.DisableTorchFunctionSubclass():  # A subclass may refuse to be looked into.
+            return tensor.untyped_storage().data_ptr()
     except RuntimeError:  # Sparse tensors, and subclasses that wrap other tensors.
         return 0
 

@@ -39,7 +39,8 @@ def restored(*roots: object) -> Iterator[None]:
     with ExitStack() as undo:
         held = list(_reachable(roots))
         tensors = [value for value in held if isinstance(value, torch.Tensor)]
-        for value in [*held, *{tensor.device for tensor in tensors}, *_global_generators()]:
+        undo.enter_context(same_random_state())
+        for value in [*held, *{tensor.device for tensor in tensors}]:
             _remember(value, undo)
 
         def keep_values(tensor: torch.Tensor) -> None:
@@ -53,6 +54,17 @@ def restored(*roots: object) -> Iterator[None]:
                 undo.callback(_put_back, buffer.data, buffer.data.clone())
         with BeforeWrite(aliases, keep_values):
             yield
+
+
+@contextmanager
+def same_random_state() -> Iterator[None]:
+    """On leaving, the global generators of Python, NumPy and torch are as they were on entering."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
+    generators = [random, torch.default_generator, sys.modules.get("numpy.random")]
+    with ExitStack() as undo:
+        for value in [*generators, *(torch.device("cuda", index) for index in gpus)]:
+            _remember(value, undo)
+        yield
 
 
 def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
@@ -76,14 +88,12 @@ def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
                 pending += attributes.values()
 
 
-def _global_generators() -> list[object]:
-    return [random, torch.default_generator, sys.modules.get("numpy.random")]
-
-
 def _remember(value: Any, undo: ExitStack) -> None:
     numpy: Any = sys.modules.get("numpy.random")
     if type(value) in _CONTAINERS:
         undo.callback(_refill, value, value.copy())
+    elif isinstance(value, torch.device) and value.type == "mps":  # In torch 2.2, these take no device.
+        undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
     elif isinstance(value, torch.device):
         backend = getattr(torch, value.type, None)
         if backend is not None and hasattr(backend, "get_rng_state") and backend.is_available():
@@ -96,6 +106,8 @@ def _remember(value: Any, undo: ExitStack) -> None:
         undo.callback(value.set_state, value.get_state())
     elif numpy and isinstance(value, numpy.Generator):
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif type(value).__name__ == "ndarray" and isinstance(value.base, torch.Tensor):
+        undo.callback(value.__setitem__, ..., value.copy())  # A view made by `Tensor.numpy` before the trial.
 
 
 def _refill(container: Any, contents: Any) -> None:

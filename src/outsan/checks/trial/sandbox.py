@@ -14,9 +14,12 @@ import torch
 from torch import nn
 
 from outsan.checks.report import Skipped
+from outsan.checks.trial.failure import locating
 from outsan.checks.trial.restore import restored
 from outsan.errors import OutsanWarning
 from outsan.training.patch import options
+
+_SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 @contextmanager
@@ -24,7 +27,15 @@ def of_model(model: nn.Module, *others: object) -> Iterator[None]:
     """Within this context the model can be run freely."""
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise Skipped("running the model would initialise its lazy modules; run one forward first")
-    with restored(model, *others), _uncompiled(model), torch.inference_mode(False), torch.enable_grad():
+    if any(cls.__name__ in _SHARDED for module in model.modules() for cls in type(module).__mro__):
+        raise Skipped("FSDP keeps state that cannot be put back; check the model before it is sharded")
+    with (
+        restored(model, *others),
+        uncompiled(model),
+        locating(model),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         yield
 
 
@@ -51,13 +62,18 @@ def of_trainer(trainer: Any, dataset: object) -> Iterator[None]:
         dynamo.backend = type(dynamo.backend).NO  # Or preparing the model would compile it.
         args.output_dir = scratch  # A subclass's own loop may save what it sees.
         trainer.callback_handler.callbacks = []  # They draw progress bars, write logs and count steps.
-        # With persistent workers, these would be handed back in place of a loader for the sample.
-        vars(trainer).pop("_eval_dataloaders", None)
+        forget_loaders(trainer)
         yield
 
 
+def forget_loaders(trainer: Any) -> None:
+    """With persistent workers, a trainer hands back its first evaluation loader for any dataset."""
+    for name in ("_eval_dataloader", "_eval_dataloaders"):
+        vars(trainer).pop(name, None)
+
+
 @contextmanager
-def _uncompiled(model: nn.Module) -> Iterator[None]:
+def uncompiled(model: nn.Module) -> Iterator[None]:
     """Compiling takes minutes, and would leave graphs behind that are guarded on the trial's state."""
     if hasattr(torch.compiler, "set_stance") and "torch._dynamo" in sys.modules:  # From torch 2.6.
         with torch.compiler.set_stance("force_eager"):

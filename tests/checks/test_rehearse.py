@@ -1,0 +1,194 @@
+"""`rehearse` on sound runs, what it leaves behind, and what it refuses."""
+
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+import outsan
+from outsan.checks.report import STAGES
+from outsan.testing import tiny_model
+from tests.checks import runs
+from tests.checks.runs import accuracy, codes, gpt2, really, run_of, texts
+from tests.checks.test_bad_examples import classifier, labelled
+from tests.checks.test_no_trace import Stream, random_state
+from tests.checks.toys import collate
+
+BEST = {"load_best_model_at_end": True, "save_total_limit": 1}
+
+
+@pytest.fixture(autouse=True)
+def _resumable(monkeypatch):
+    runs.let_old_releases_resume(monkeypatch)
+
+
+def top_class(evaluation):
+    return {"accuracy": (evaluation.predictions.argmax(-1) == evaluation.label_ids).mean()}
+
+
+def with_lora(folder):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["c_attn"], fan_in_fan_out=True)
+    arguments = BEST | {"label_names": ["labels"], "warmup_steps": 100, "max_steps": 1000, "bf16": True}
+    return run_of(folder, peft.get_peft_model(gpt2(), config), arguments=arguments, train_dataset=texts(50))
+
+
+def seq2seq(folder):
+    arguments = {"predict_with_generate": True, "generation_max_length": 5}
+    parts = {"compute_metrics": lambda evaluation: {"length": evaluation.predictions.shape[1]}}
+    return run_of(folder, tiny_model("t5"), transformers.Seq2SeqTrainer, arguments=arguments, **parts)
+
+
+def images(folder):
+    model, generator = tiny_model("resnet", "image-classification"), torch.Generator().manual_seed(0)
+    data = [
+        {"pixel_values": torch.rand(3, 32, 32, generator=generator), "labels": row % 2} for row in range(10)
+    ]
+    parts = {"train_dataset": data, "eval_dataset": data, "compute_metrics": top_class}
+    return run_of(folder, model, data_collator=transformers.default_data_collator, **parts)
+
+
+def whole_set_metric(evaluation):
+    assert len(evaluation.label_ids) == 40, "one prediction for each reference"
+    return accuracy(evaluation)
+
+
+def masking(rows):
+    batch = collate(rows)
+    return batch | {"input_ids": batch["input_ids"].where(torch.rand(batch["input_ids"].shape) < 0.5, 3)}
+
+
+SOUND = {
+    "classification": classifier(
+        labelled(count=30),
+        arguments=BEST
+        | {"eval_strategy": "epoch", "save_strategy": "epoch", "metric_for_best_model": "accuracy"},
+        eval_dataset=labelled(count=11),
+        compute_metrics=top_class,
+        callbacks=[transformers.EarlyStoppingCallback()],
+    ),
+    "lora": with_lora,
+    "seq2seq": seq2seq,
+    "images": images,
+    "stream": lambda folder: run_of(folder, train_dataset=Stream(texts(20)), eval_dataset=Stream(texts())),
+    "several sets": lambda folder: run_of(
+        folder,
+        arguments=BEST | {"metric_for_best_model": "b_accuracy"},
+        eval_dataset={"a": texts(), "b": texts(3)},
+    ),
+    "whole set": lambda folder: run_of(folder, eval_dataset=texts(40), compute_metrics=whole_set_metric),
+    "random collator": lambda folder: run_of(folder, data_collator=masking),
+    "patched": lambda folder: outsan.patch(run_of(folder, gpt2(output_hidden_states=True)), keep="logits"),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_run_has_no_finding(name):
+    report = outsan.rehearse(SOUND[name])
+    assert report.findings == (), report
+    assert {"data", "optimizer", "evaluate", "metrics", "save", "resume"} <= set(report.tried)
+    if name == "lora":
+        assert (report.tried, report.skipped) == (STAGES, {})
+        assert str(report).endswith("Every stage was tried.")
+
+
+@pytest.mark.newest
+def test_a_failure_that_there_is_no_time_to_confirm_is_a_warning():
+    report = outsan.rehearse(SOUND["whole set"], seconds=0)
+    assert codes(report) == [("metrics-step", "warning")]
+    assert "a part of the evaluation set" in report.findings[0].message
+
+
+@pytest.mark.newest
+def test_a_failure_is_an_error_once_the_whole_set_has_it():
+    def build(folder):
+        return run_of(folder, eval_dataset=texts(41), compute_metrics=whole_set_metric)
+
+    assert isinstance(really(build), AssertionError)
+    assert codes(outsan.rehearse(build)) == [("metrics-step", "error")]
+
+
+@pytest.mark.newest
+def test_a_best_metric_that_only_the_whole_set_gives():
+    def per_class(evaluation):
+        return {f"count_{label}": 1 for label in np.unique(evaluation.label_ids)}
+
+    data = [row | {"labels": int(index == 17)} for index, row in enumerate(texts(40))]
+    arguments = BEST | {"metric_for_best_model": "count_1"}
+    report = outsan.rehearse(
+        classifier(data, arguments=arguments, eval_dataset=data, compute_metrics=per_class)
+    )
+    assert report.findings == ()
+    assert "best-model" in report.tried
+
+
+@pytest.mark.newest
+def test_a_metric_is_tried_behind_a_failure_that_patch_fixes():
+    def build(folder):
+        model = gpt2(output_attentions=True, attn_implementation="eager")
+        return run_of(folder, model, compute_metrics=lambda evaluation: 1 / 0)
+
+    assert codes(outsan.rehearse(build)) == [("ragged-output", "error"), ("metrics-step", "error")]
+
+
+@pytest.mark.newest
+def test_the_work_does_not_grow_with_max_steps():
+    class Counting(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            seen.append((state.global_step, state.max_steps))
+
+    seen = []
+    outsan.rehearse(lambda folder: run_of(folder, arguments={"max_steps": 10**6}, callbacks=[Counting()]))
+    assert seen == [(step, 10**6) for step in (1, 2, 3, 3)]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_nothing_is_left_behind(tmp_path, monkeypatch, interrupted):
+    class Interrupting(transformers.TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            if interrupted:
+                raise KeyboardInterrupt
+
+    def build(folder):
+        random.random(), np.random.rand()
+        return transformers.Trainer(gpt2(), args, collate, texts(), texts(), callbacks=[callback])
+
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    args, callback = run_of(tmp_path / "real").args, Interrupting()
+    before = (random_state(), args.output_dir, args.save_total_limit, {}, [])
+    if interrupted:
+        with pytest.raises(KeyboardInterrupt):
+            outsan.rehearse(build)
+    else:
+        assert "resume" in outsan.rehearse(build).tried
+    left = [*scratch.glob("outsan*"), *scratch.glob("tmp*"), *Path(args.output_dir).iterdir()]
+    assert (random_state(), args.output_dir, args.save_total_limit, vars(callback), left) == before
+
+
+@pytest.mark.newest
+def test_a_shared_model_is_refused_before_it_runs():
+    model, calls = gpt2(), []
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    with pytest.raises(outsan.OutsanError, match=r"share the parameter transformer\.wte\.weight"):
+        outsan.rehearse(lambda folder: run_of(folder, model))
+    assert calls == []
+
+
+@pytest.mark.newest
+def test_bad_input(tmp_path):
+    for build, options, message in [
+        (run_of(tmp_path), {}, "takes a function.*outsan.check"),
+        (gpt2(), {}, "takes a function"),
+        (lambda folder: None, {}, "build returned a NoneType"),
+        (lambda folder: run_of(folder, train_dataset=None), {}, "no train_dataset"),
+        (run_of, {"seconds": -1}, "seconds is -1"),
+        (run_of, {"seconds": float("nan")}, "seconds is nan"),
+    ]:
+        with pytest.raises(outsan.OutsanError, match=message):
+            outsan.rehearse(build, **options)
