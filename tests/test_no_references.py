@@ -53,10 +53,10 @@ class Watch:
         model.register_forward_hook(lambda module, arguments, output: self(output))
         return model
 
-    def trainer(self):
+    def trainer(self, **args):
         return make_trainer(
             self.model(output_hidden_states=True),
-            args={"max_steps": 2},
+            args={"max_steps": 2} | args,
             data_collator=lambda examples: self(collate(examples)),
             compute_metrics=lambda evaluation: {},
         )
@@ -236,6 +236,13 @@ def check_of_a_model_that_fails(watch):
     report = outsan.check(model, watch(collate(texts())))
     assert not report.ok
     return model, report
+
+
+@case("rehearse")
+def rehearse(watch):
+    report = outsan.rehearse(lambda folder: watch.trainer(output_dir=folder, save_strategy="epoch"))
+    assert "resume" in report.tried
+    return report
 
 
 @pytest.fixture
