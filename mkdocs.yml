@@ -5,6 +5,7 @@ nav:
   - outputs.md
   - caches.md
   - trainer.md
+  - predictions.md
   - collecting.md
   - gate.md
   - findings.md

@@ -108,3 +108,21 @@ def test_the_exact_loss_of_sft_with_lora(ranks, batch_size, pretrained):
     arguments = exact_loss_of_sft, batch_size, pretrained
     for found, expected in run_on_ranks(2, *arguments) if ranks > 1 else [exact_loss_of_sft(*arguments[1:])]:
         assert found == pytest.approx(expected, abs=1e-5)
+
+
+def by_example(kind, folder):
+    trainer = build(kind, 2)
+    found = outsan.predict(trainer, columns={"tokens": trainer.eval_dataset.column_names[-1]}, folder=folder)
+    assert found.column("tokens") == list(trainer.eval_dataset[trainer.eval_dataset.column_names[-1]])
+    batches = (trainer.data_collator([example]) for example in trainer.eval_dataset)
+    steps = [trainer.prediction_step(trainer.model.eval(), batch, False) for batch in batches]
+    return list(found), [(loss, logits) for loss, logits, _ in steps]
+
+
+@pytest.mark.parametrize("kind", ["SFT", *["DPO"] * RETURNS_ROWS])
+def test_predictions_by_example(kind, tmp_path):
+    for found, alone in (by_example(kind, None), *run_on_ranks(2, by_example, kind, tmp_path)):
+        for example, (loss, logits) in zip(found, alone, strict=True):
+            torch.testing.assert_close(example["logits"], logits.squeeze(0))
+            if kind == "SFT":
+                torch.testing.assert_close(example["loss"], loss)

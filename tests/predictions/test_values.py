@@ -199,7 +199,8 @@ def test_left_padding_without_positions_warns_once():
 
 
 def test_bfloat16_stays():
-    assert outsan.predict(make_trainer(llama().bfloat16()))[0]["logits"].dtype == torch.bfloat16
+    found = outsan.predict(make_trainer(llama(**ALL).bfloat16()), keep="hidden_states.-1")
+    assert found[0]["hidden_states.-1"].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("collator", [in_blocks, adjacent])

@@ -114,3 +114,16 @@ def test_the_exact_loss_of_distilgpt2(ranks):
         else [losses_of_distilgpt2(settings)]
     )
     assert found == [[pytest.approx(expected, abs=1e-5)] * 6] * ranks
+
+
+@pytest.mark.hub
+def test_the_ten_worst_paragraphs_of_distilgpt2():
+    pytest.importorskip("pandas")
+    model, data = distilgpt2()
+    data = [example | {"text": text} for example, text in zip(data, PARAGRAPHS, strict=True)]
+    trainer = make_trainer(model, data, args={"per_device_eval_batch_size": 4})
+    worst = outsan.predict(trainer, keep=(), columns="text").to_pandas().nlargest(10, "loss")
+    losses = (float(terms.mean()) for terms in token_by_token(model, data))
+    expected = sorted(zip(losses, PARAGRAPHS, strict=True), reverse=True)[:10]
+    assert worst["text"].tolist() == [text for _, text in expected]
+    assert worst["loss"].tolist() == pytest.approx([loss for loss, _ in expected], abs=2e-5)

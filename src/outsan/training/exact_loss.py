@@ -14,8 +14,9 @@ from torch.nn import functional
 from outsan.errors import OutsanValueError
 from outsan.training.options import IGNORED, Options
 
-# Logits are reduced in pieces of this many values, so that no second tensor of their size is needed.
-_PIECE = 1 << 21
+# Logits are reduced in pieces of this many values, so that no second tensor of their size is needed. On a
+# CPU, a piece that fits the cache takes half the time.
+_CPU_PIECE, _PIECE = 1 << 18, 1 << 24
 
 
 class Terms(NamedTuple):
@@ -52,8 +53,8 @@ class _Logits:
         self.values = logits
 
     def _reduced(self, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
-        classes = self.values.shape[-1]
-        pieces = torch.split(self.values.reshape(-1, classes), max(_PIECE // classes, 1))
+        classes, piece = self.values.shape[-1], _CPU_PIECE if self.values.is_cpu else _PIECE
+        pieces = torch.split(self.values.reshape(-1, classes), max(piece // classes, 1))
         return torch.cat([reduce(piece.float(), -1) for piece in pieces]).view(self.values.shape[:-1])
 
     @cached_property

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence, Sized
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -54,10 +55,9 @@ class Loader:
         self._dispatched = type(dataloader).__name__ == "DataLoaderDispatcher"
         base = getattr(dataloader, "base_dataloader", dataloader)
         dataset = getattr(base, "dataset", None)
-        # With `batch_size=None`, the sampler is the one that makes batches, and the dataset takes a list.
-        name = "sampler" if getattr(base, "batch_sampler", None) is None else "batch_sampler"
-        batches = getattr(base, name, None)
-        self._by_list = name == "sampler"
+        batch_sampler = getattr(base, "batch_sampler", None)
+        # With `batch_size=None`, the sampler may be the one that makes batches.
+        batches = getattr(base, "sampler", None) if batch_sampler is None else batch_sampler
         self._shard: Any = next((each for each in (batches, dataset) if hasattr(each, "process_index")), None)
         self._batches: Any = getattr(self._shard, "batch_sampler", batches)
         self._sampler: Any = getattr(self._batches, "sampler", None)
@@ -74,18 +74,11 @@ class Loader:
                 # A shard reads the examples of all ranks before it yields its own, so the count is ahead.
                 self._stream = _Watched(stream, keep=False)
                 overrides.set(self._shard, dataset=self._stream)
-        elif (
-            batches is not None and not self._dispatched and (self._sampler is not None or not self._by_list)
-        ):
-            self._watched = _Watched(batches, keep=True)
-            overrides.set(base, **{name: self._watched}, in_order=True)
-            overrides.on_exit(lambda: self._point_workers(base, batches))
-            self._point_workers(base, self._watched)
-
-    def _point_workers(self, base: Any, batches: Any) -> None:
-        """Persistent workers have an iterator that remembers the sampler, and whether to keep the order."""
-        if (iterator := getattr(base, "_iterator", None)) is not None:
-            iterator._index_sampler, iterator._in_order = batches, True
+        elif batch_sampler is not None and not self._dispatched:
+            self._watched = _Watched(batch_sampler, keep=True)
+            overrides.on_exit(partial(_point_workers, base, batch_sampler, getattr(base, "in_order", True)))
+            overrides.set(base, batch_sampler=self._watched, in_order=True)
+            _point_workers(base, self._watched, True)
 
     def shard_index(self, rank: int, accelerator: Any) -> int:
         """A number that ranks have in common if they split a model between them, and get the same batches."""
@@ -138,10 +131,7 @@ class Loader:
 
     def collate(self, positions: Sequence[int]) -> Any:
         """The batch of the examples at these positions."""
-        dataset = self._dataloader.dataset
-        return self._dataloader.collate_fn(
-            dataset[list(positions)] if self._by_list else fetch(dataset, positions)
-        )
+        return self._dataloader.collate_fn(fetch(self._dataloader.dataset, positions))
 
     def _total(self) -> int | None:
         """The number of examples that a shard's batches are cut from."""
@@ -153,6 +143,12 @@ class Loader:
             else (self._sampler, self._dataloader.dataset)
         )
         return next((len(source) for source in sources if isinstance(source, Sized)), None)
+
+
+def _point_workers(loader: Any, batch_sampler: Any, in_order: bool) -> None:
+    """Persistent workers have an iterator that remembers the sampler, and whether to keep the order."""
+    if (iterator := getattr(loader, "_iterator", None)) is not None:
+        iterator._index_sampler, iterator._in_order = batch_sampler, in_order
 
 
 def ranks_per_batch(accelerator: Any) -> int:
