@@ -52,7 +52,7 @@ def test_nccl():
     assert_same(run_on_ranks(2, gather_over_nccl, backend="nccl"), [(expected, expected, [0, 1])] * 2)
 
 
-def test_one_wait_for_the_device_a_batch():
+def test_one_wait_for_the_device_per_batch():
     collector, output = outsan.Collector(), [torch.full((2, 3), at, device="cuda") for at in range(20)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -73,5 +73,5 @@ def test_device_memory_is_flat_over_a_long_evaluation():
     used = []
     trainer = make_trainer(llama(vocab_size=8000), args={"use_cpu": False}, callbacks=[Gauge])
     assert len(outsan.patch(trainer).predict(texts([32] * 400)).predictions) == 400
-    # Stock's loop keeps the losses, which are far less than one batch of logits.
+    # Trainer's loop keeps the losses, which are far less than one batch of logits.
     assert max(used) - min(used) < 2 * 32 * 8000 * 4

@@ -42,7 +42,7 @@ def expected(batches):
 
 @st.composite
 def batch_lists(draw, min_size=1, max_size=5):
-    """Batches of 0 to 3 examples: a ragged leaf, two rows an example, a scalar and a per-example list."""
+    """Batches of 0 to 3 examples: a ragged leaf, two rows per example, a scalar and a per-example list."""
     dtype, extra_dimensions = draw(st.sampled_from(DTYPES)), draw(st.integers(0, 3))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
 

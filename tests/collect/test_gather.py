@@ -93,7 +93,7 @@ def test_conjugated_views(size):
     ],
     ids=["none", "none-field", "key-order", "empty", "no-rows", "half-and-bfloat", "same-size", "attentions"],
 )
-def test_what_stock_hangs_on_or_mixes_up(outputs, expected):
+def test_what_accelerate_hangs_on_or_mixes_up(outputs, expected):
     for result in run_on_ranks(2, gather_own, outputs):
         assert_same(result, expected)
 
@@ -111,7 +111,7 @@ def with_accelerate():
     )
 
 
-def test_stock_does_mix_them_up():
+def test_accelerate_does_mix_them_up():
     assert run_on_ranks(2, with_accelerate)[0] == ([1, 2], [1, 156])
 
 

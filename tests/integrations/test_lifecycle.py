@@ -15,7 +15,7 @@ def logits_of(model):
     return stack(output.logits for output in run_directly(model, texts()))
 
 
-def test_checkpoints_are_stocks_and_training_resumes(tmp_path):
+def test_checkpoints_are_unchanged_and_training_resumes(tmp_path):
     def train(name, prepare, **resume):
         args = {
             "max_steps": 4,

@@ -60,7 +60,7 @@ def test_every_row_arrives_in_trls_own_order(kind, batch_size):
 
 @pytest.mark.skipif(not RETURNS_ROWS, reason="this TRL returns no rows of answers")
 @pytest.mark.parametrize("kind", ["DPO", "Reward"])
-def test_stock_loses_a_row(kind):
+def test_the_plain_trainer_loses_a_row(kind):
     assert len(predict(kind, 2, patched=False)) == 9
 
 

@@ -1,4 +1,4 @@
-"""`ddp_safe`, on two real processes. Stock fails case E on torch 2.2 and 2.5, and tolerates it on 2.13."""
+"""`ddp_safe`, on two real processes. Plain DDP fails on torch 2.2 and 2.5, and tolerates it on 2.13."""
 
 import copy
 import tempfile

@@ -1,4 +1,4 @@
-"""The reported failures: stock raises on the versions that have them, and patched is exact."""
+"""The reported failures: the plain Trainer raises on the versions that have them, and patched is exact."""
 
 import pytest
 import torch
@@ -14,7 +14,9 @@ RELEASE = Version(transformers.__version__).release[:2]
 
 
 def only_on(*releases):
-    return pytest.mark.skipif(RELEASE not in releases, reason=f"stock fails this way on {releases}")
+    return pytest.mark.skipif(
+        RELEASE not in releases, reason=f"the plain Trainer fails this way on {releases}"
+    )
 
 
 def needs(name):
@@ -39,13 +41,13 @@ def join_images(values):
 
 
 @only_on((4, 40))
-def test_a_stock_cannot_detach_the_cache():
+def test_a_the_plain_trainer_cannot_detach_the_cache():
     with pytest.raises(AttributeError, match="'DynamicCache' object has no attribute 'detach'"):
         founding.case_a().evaluate()
 
 
 @only_on((4, 47))
-def test_a_stock_cannot_join_a_tuple_cache():
+def test_a_the_plain_trainer_cannot_join_a_tuple_cache():
     with pytest.raises(RuntimeError, match=r"Sizes of tensors must match"):
         founding.case_a().evaluate()
 
@@ -71,7 +73,7 @@ def test_a_ragged_attentions():
 
 
 @only_on((4, 47))
-def test_b_stock_cannot_pad_the_cache():
+def test_b_the_plain_trainer_cannot_pad_the_cache():
     with pytest.raises(
         TypeError, match=r"Unsupported types \(.*HybridCache.*\) passed to `_pad_across_processes`"
     ):

@@ -137,7 +137,7 @@ def test_ranks_give_the_result_of_one_process(setup, size, batch_size):
         assert_close(result, expected)
 
 
-def test_stock_loses_or_repeats_rows():
+def test_the_plain_trainer_loses_or_repeats_rows():
     assert len(predict("pairs in blocks", patched=False)[0]) == 9
     assert len(run_on_ranks(2, predict, "pairs in blocks", 2, False)[0][0]) == 9
     assert len(run_on_ranks(2, predict, "beams", 2, False)[0][0]) != 15
@@ -149,7 +149,7 @@ def evaluate(patched, spill=None):
     return loss, trainer.compute_metrics.last.predictions, trainer.compute_metrics.last.label_ids
 
 
-def test_identical_to_stock_where_stock_is_right(tmp_path):
+def test_the_same_result_where_the_plain_trainer_is_right(tmp_path):
     expected = run_on_ranks(2, evaluate, False)
     assert_same(run_on_ranks(2, evaluate, True), expected)
     assert_same(run_on_ranks(2, evaluate, True, tmp_path), expected)

@@ -1,4 +1,4 @@
-"""Where stock is right, patched is identical."""
+"""If the unpatched Trainer gives a correct result, the patched one gives the same result."""
 
 import copy
 

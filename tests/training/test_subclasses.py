@@ -70,7 +70,7 @@ def test_a_step_that_asks_generate_for_a_dict():
     assert_same(outsan.patch(trainer).predict(texts()).predictions, expected)
 
 
-def test_a_loop_that_reads_what_the_stock_loop_returns():
+def test_a_loop_that_reads_what_trainers_loop_returns():
     class Own(Patched):
         def evaluation_loop(self, *args, **kwargs):
             metrics, self.compute_metrics = self.compute_metrics, None

@@ -70,7 +70,7 @@ class BatchRecord:
 
 def flatten(plain: Plain, lists: Collection[Keys] = ()) -> tuple[Any, list[Tensor]]:
     """The skeleton and the tensors of a batch. `lists` are the keys of its per-example lists."""
-    tensors, skeleton = leaves(plain), refill(plain, count())
+    tensors, skeleton = ([plain], 0) if type(plain) is Tensor else (leaves(plain), refill(plain, count()))
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
             keys = next(keys for keys, node in nodes(plain) if node is tensor)

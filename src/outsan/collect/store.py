@@ -73,19 +73,23 @@ class Store:
         skeleton, tensors = flatten(plain, lists)
         examples = None if positions is None else len(positions)
         specs = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
-        last, key = self.records[-1] if self.records else None, None
-        layout = last.layout if last else None
-        if layout is None or (layout.specs, layout.examples, layout.skeleton) != (specs, examples, skeleton):
+        last = self.records[-1] if self.records else None
+        if last and (last.layout.specs, last.layout.examples, last.layout.skeleton) == (
+            specs,
+            examples,
+            skeleton,
+        ):
+            layout, key = last.layout, None
+        else:
             key = (repr(skeleton), specs, examples)
             layout = self._layouts.get(key) or Layout(skeleton, specs_of(tensors), examples)
-        starts = self._offsets.get(layout) or offsets(layout.specs)
+        following = last.number + last.count if last else 0
+        kept = None if positions is None else array("q", positions)
+        if (starts := self._offsets.get(layout)) is None:
+            starts = offsets(layout.specs)
+            if check:
+                check(BatchRecord(layout, kept, following))
 
-        def record() -> BatchRecord:
-            place = number if number is not None else last.number + last.count if last else 0
-            return BatchRecord(layout, None if positions is None else array("q", positions), place)
-
-        if check and layout not in self._offsets:
-            check(record())
         data = self._copy(tensors, starts)
         if (
             last
@@ -95,13 +99,12 @@ class Store:
             and self._continues(last.count * starts[-1], data)
         ):
             last.count += 1
-            if last.positions is not None:
-                last.positions.extend(positions or ())
+            if last.positions is not None and kept:
+                last.positions += kept
         else:
-            self._offsets[layout] = starts
-            self._layouts.setdefault(key, layout)
+            self._offsets[layout], self._layouts[key] = starts, layout
             self._data[len(self.records) :] = [data]
-            self.records.append(record())
+            self.records.append(BatchRecord(layout, kept, following if number is None else number))
 
     def _copy(self, tensors: list[Tensor], starts: list[int]) -> _InBlock | list[Tensor]:
         if not self.on_host:

@@ -53,6 +53,12 @@ def pause_evaluation(trainer: Any, overrides: Overrides) -> None:
 
 
 class _Loop:
+    """The stand-ins for one call of `evaluation_loop`.
+
+    `_gathers` says that the loop is known to pass the step's values to `gather_function`, and `_own_way` that
+    it is known not to.
+    """
+
     def __init__(
         self, trainer: Any, options: Options, predicting: bool, is_stock: bool, overrides: Overrides
     ) -> None:
@@ -72,10 +78,9 @@ class _Loop:
         count = trainer.num_examples
 
         def num_examples(dataloader: Any) -> Any:
+            # Trainer's loop asks this before it iterates, and a subclass may pass it another dataloader.
             if not self._paused:
-                self.watch(
-                    dataloader
-                )  # Trainer's loop asks before it iterates, and a subclass may pass it any.
+                self.watch(dataloader)
             return count(dataloader)
 
         overrides.on_exit(self._stop)
@@ -181,16 +186,14 @@ class _Loop:
             return value if type(value) is Deferred else own(value, *args, **kwargs)
         self._gathers = True
         del self._returned[[key for key, _ in self._returned].index(name)]
-        return Deferred.of(
-            partial(self._read, name), range(self._evaluation.steps - 1, self._evaluation.steps)
-        )
+        steps = self._evaluation.steps
+        return Deferred.of(partial(self._read, name), range(steps - 1, steps))
 
     def _read(self, name: str, steps: range) -> Any:
         assert self._evaluation is not None
         # If the loop has kept some field in its own way, the others must stay in the order of that one.
-        return self._evaluation.arrays(steps, sort=all(key == "inputs" for key, _ in self._returned)).get(
-            name
-        )
+        sort = all(key == "inputs" for key, _ in self._returned)
+        return self._evaluation.arrays(steps, sort).get(name)
 
     def _metrics(self, own: Callable[..., Any], given: Any, *args: Any, **kwargs: Any) -> Any:
         if self._paused or not self._in_loop or self._evaluation is None or not self._gathers:
