@@ -36,7 +36,16 @@ def observe(folder):
         seen["errors"][stage] = type(error).__name__
         return seen
     try:
-        output["loss"].sum().backward()
+        # As in training, without a cache.
+        configs = [module.config for module in model.modules() if getattr(getattr(module, "config", None), "use_cache", 0)]
+        for config in configs:
+            config.use_cache = False
+        try:
+            torch.manual_seed(0)
+            model(**copy.deepcopy(batch))["loss"].sum().backward()
+        finally:
+            for config in configs:
+                config.use_cache = True
         for key, weight in model.named_parameters():
             seen["values"]["gradient", key] = torch.zeros_like(weight) if weight.grad is None else weight.grad
     except Exception as error:
@@ -70,6 +79,7 @@ def changes(old, new):
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     for folder in map(Path, sys.argv[1:]):
         seen, first = observe(folder), folder / "seen.pt"
         if first.exists():

@@ -137,7 +137,7 @@ def size(gap):
 
 def failure(entry):
     stage = next(iter(entry.confirmed.get("error", ())), None)
-    reason = entry.result["reason"]
+    reason = entry.result["reason"].removeprefix("OutsanError: ")
     return [f"in {stage}: {code(reason)}" if stage and "no longer" not in reason else reason]
 
 

@@ -109,7 +109,8 @@ def test_bisection_finds_where_the_loss_of_xglm_changes(matrix):
     document = matrix("xglm", "4.47.0", "4.52.4", options=["--bisect"])
     assert [path for kind, path in differences(document) if kind == "output"] == ["loss"]
     assert differences(document)["output", "loss"] == "the loss, as XGLMForCausalLM computes it"
-    assert document["bisection"] == [{"same": "4.48.3", "changed": "4.49.0"}]
+    # The source of 4.49 is the last with `xglm_cross_entropy_loss`.
+    assert document["bisection"] == [{"same": "4.49.0", "changed": "4.50.3"}]
     assert len(document["environments"]) - 2 <= math.ceil(math.log2(5))
 
 
@@ -117,14 +118,17 @@ def test_a_script_with_unseeded_data_loads_another_dtype(matrix, home):
     build = f"transformers.MixtralForCausalLM(transformers.MixtralConfig({SIZES}, num_hidden_layers=1))"
     (home / "scratch.py").write_text(SCRIPT.format(build))
     # Its experts are fused in 5.x, and still get the baseline's random weights.
-    document = matrix("scratch.py", "4.47", "5.27")
+    document = matrix("scratch.py", "4.47.0", "5.27")
     assert document["verdicts"] == ["same"]
 
     run_in(document, home, f"import transformers; {build}.bfloat16().save_pretrained('half')")
     (home / "train.py").write_text(SCRIPT.format("transformers.AutoModelForCausalLM.from_pretrained('half')"))
     for options in ([], ["--tiny"]):
-        found = differences(matrix("train.py", "4.47", "5.27", options=options))
-        assert list(found.values()) == ["from_pretrained loads bfloat16, not float32"]
+        # 4.47.1 also divides the loss by all six labels of a row, though the first is never predicted.
+        assert list(differences(matrix("train.py", "4.47", "5.27", options=options)).values()) == [
+            "from_pretrained loads bfloat16, not float32",
+            "the trainer's loss, or how it is accumulated",
+        ]
 
 
 def test_packages_are_those_of_the_releases_time_and_torch_is_shared(matrix, home):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -129,9 +130,22 @@ def _blame(
     return f"the forward pass of {type(model).__name__}, at no single module"
 
 
+@contextmanager
+def without_cache(model: nn.Module) -> Iterator[None]:
+    """In evaluation mode, models make a cache that training lacks, and some cut the graph there."""
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    with ExitStack() as undo:
+        for config in configs:
+            if getattr(config, "use_cache", None) is True:
+                undo.callback(setattr, config, "use_cache", True)
+                config.use_cache = False  # type: ignore[union-attr]
+        yield
+
+
 def _gradients(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
     trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    output = tracing.call(model, batch)
+    with without_cache(model):
+        output = tracing.call(model, batch)
     values = torch.autograd.grad(output["loss"].sum(), list(trainable.values()), materialize_grads=True)
     return {name: value.to_dense().cpu() for name, value in zip(trainable, values, strict=True)}
 

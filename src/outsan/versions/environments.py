@@ -16,7 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from outsan.errors import OutsanError
-from outsan.versions.releases import lookup, pins
+from outsan.versions.releases import lookup, pinned, pins
 
 # The last two are compiled against one torch, so they are shared along with it where they are installed.
 _SHARED = ("torch", "torchvision", "torchaudio")
@@ -51,7 +51,7 @@ class Environment:
         wanted = [os.fspath(Path(each).resolve()) if each[:1] == "." else each for each in self.packages]
         linked = {name: [each.version, str(each.locate_file(""))] for name, each in self._shared.items()}
         key = json.dumps([pins(version), wanted, linked, sys.version, sys.base_prefix], sort_keys=True)
-        self.folder = cache_folder() / f"{version}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+        self.folder = cache_folder() / f"{pinned(version)}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
         self.python = self.folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
     @property

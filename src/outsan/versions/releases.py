@@ -89,6 +89,11 @@ def pins(version: str) -> list[str]:
     return [f"transformers=={patch}", f"accelerate=={release.accelerate}", *numpy]
 
 
+def pinned(version: str) -> str:
+    """The version that `pins` installs, as far as the table knows it."""
+    return pins(version)[0].removeprefix("transformers==").removesuffix(".*")
+
+
 def lookup(version: str) -> Release | None:
     """The table's row for the minor release of `version`, or None if that is newer than the table."""
     if not isinstance(version, str):

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from outsan.versions.environments import BuildError, Environment
-from outsan.versions.releases import between, numbers, pins
+from outsan.versions.releases import between, numbers, pinned
 from outsan.versions.results import Matrix, Result
 
 # twin: save a tiny model. record: run the baseline. compare: run as the baseline did.
@@ -132,7 +132,7 @@ class Runner:
         """The version of transformers, as far as it is known without building anything."""
         if isinstance(choice, Path):
             return self._enter(choice).transformers
-        return pins(choice)[0].removeprefix("transformers==").removesuffix(".*")
+        return pinned(choice)
 
     def _enter(self, choice: Choice) -> Result:
         """A result with the environment's interpreter and versions, or with why it is unusable."""

@@ -98,7 +98,7 @@ def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: S
     trainer.callback_handler.callbacks = [OneStep()]
     torch.manual_seed(0)
     try:
-        with TemporaryDirectory() as trainer.args.output_dir:
+        with TemporaryDirectory() as trainer.args.output_dir, behaviour.without_cache(trainer.model):
             type(trainer).train(trainer)
     except _Done:
         step.weights = {name: weight.detach().to("cpu", copy=True) for name, weight in trained.items()}
