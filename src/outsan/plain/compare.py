@@ -17,7 +17,7 @@ from outsan.plain import limits
 from outsan.plain.nodes import Array, Cached, Unknown, unfold
 
 # Values are widened to be subtracted, this many at a time, so that large logits are never copied whole.
-_CHUNK = 1 << 20
+_CHUNK = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,8 @@ def _of_tensors(a: Tensor, b: Tensor, rtol: float | None, atol: float | None) ->
     flat_a, flat_b = a.reshape(-1), b.reshape(-1)
     for start in range(0, len(flat_a), _CHUNK):
         x, y = flat_a[start : start + _CHUNK].cpu(), flat_b[start : start + _CHUNK].cpu()
+        if default and _clearly_close(x, y, float(rtol), float(atol)):
+            continue
         if default:
             wrong = ~torch.isclose(x.to(wide), y.to(wide), float(rtol), float(atol), equal_nan=True)
         else:  # float64 does not hold every int64.
@@ -176,6 +178,13 @@ def _of_tensors(a: Tensor, b: Tensor, rtol: float | None, atol: float | None) ->
         else:
             position = [int(index) for index in torch.unravel_index(torch.tensor(where), a.shape)]
             yield f"{count:,} of {a.numel():,} values differ, by up to {worst:.3g} at {position} ({values})"
+
+
+def _clearly_close(x: Tensor, y: Tensor, rtol: float, atol: float) -> bool:
+    """The usual case, decided in float32 at a tenth of the cost. The margin covers that rounding."""
+    if x.dtype != torch.float32 or y.dtype != torch.float32:
+        return False
+    return float((x - y).abs_().sub_(y.abs(), alpha=0.99 * rtol).max()) <= 0.99 * atol
 
 
 def _tolerance(dtype: torch.dtype) -> float:

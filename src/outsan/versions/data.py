@@ -94,6 +94,9 @@ def contrast(expected: Fields, random_fields: list[str], found: Fields, result: 
         # Such as token types that are all 0, which is also the model's default.
         if (values == values[:1]).all():
             result.notes.append(f"{field}, which is constant, is {what}.")
+        # Work may move between a dataset and its collator, and the model sees only the latter's result.
+        elif not field.startswith("collated") and any(each.startswith("collated") for each in found):
+            result.notes.append(f"{field} is {what}.")
         else:
             messages[field] = f"is {what}"
     for field, message in messages.items():
