@@ -42,12 +42,17 @@ def run(folder, *command):
 
 
 def main():
-    heading("outsan matrix on 4.47 and 5.27", ("script", "matrix", "both checks", "ratio (CPU time)", "target"))
+    heading(
+        "outsan matrix on 4.47 and 5.27", ("script", "matrix", "both checks", "ratio (CPU time)", "target")
+    )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "path").mkdir()
         Path(folder, "path", "outsan").symlink_to(Path(outsan.__file__).parent)
         run(folder, sys.executable, "-c", SAVE)
-        for name, checkpoint in {"tiny Llama in bfloat16": "tiny", "distilgpt2": "distilbert/distilgpt2"}.items():
+        for name, checkpoint in {
+            "tiny Llama in bfloat16": "tiny",
+            "distilgpt2": "distilbert/distilgpt2",
+        }.items():
             Path(folder, "train.py").write_text(SCRIPT.format(checkpoint))
             matrix = [sys.executable, "-m", "outsan", "matrix", "train.py", *VERSIONS, "--format=json"]
             pythons = [each["python"] for each in json.loads(run(folder, *matrix)[0])["environments"]]
@@ -56,7 +61,9 @@ def main():
                 ours.append(run(folder, *matrix)[1])
                 times = [run(folder, python, "-m", "outsan", "check", "train.py")[1] for python in pythons]
                 checks.append([sum(column) for column in zip(*times, strict=True)])
-            (wall, cpu), (check_wall, check_cpu) = (map(min, zip(*each, strict=True)) for each in (ours, checks))
+            (wall, cpu), (check_wall, check_cpu) = (
+                map(min, zip(*each, strict=True)) for each in (ours, checks)
+            )
             ratios = f"{wall / check_wall:.2f} ({cpu / check_cpu:.2f})"
             met = verdict(f"at most {TARGET}", wall / check_wall <= TARGET)
             row(name, duration(wall), duration(check_wall), ratios, met)

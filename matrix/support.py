@@ -9,17 +9,32 @@ INTRODUCTION = """\
 # Supported versions
 
 outsan supports Python 3.10+, torch 2.2+, transformers 4.37+ and accelerate 0.26+. These are the combinations
-that were run, on a CPU. `nox -s support` writes this page from the results; [testing.md](testing.md) says how
+that were run, on a CPU. `nox -s support` writes this page from the results; CONTRIBUTING.md says how
 to get them. The `Trainer` of transformers 4.57 and of the newest version needs accelerate 1.3, though
 they declare less."""
 
 LEGEND = """\
-An *entry* is one model type with one task's head. It is *built* if its tiny model gives a finite loss
-with no outsan involved, on an image or audio where the task has one. The last three columns count built
-entries: those on which stock `Trainer.predict` gives every value of the model run directly, as they come
-and then with attentions and hidden states, and those on which outsan is right in every trial. A trial
-that the model fails by itself is left out of these counts, and listed under
-[Known exceptions](#known-exceptions)."""
+An *entry* is one model type with one task's head. It is *built* if its tiny model gives a finite loss with
+no outsan involved, on an image or audio where the task has one. The last three columns count built entries:
+those on which the unpatched `Trainer.predict` gives every value of the model run directly, as they come and
+then with attentions and hidden states, and those on which outsan is right in every trial. A trial that the
+model fails by itself is left out of these counts, and listed under [Known exceptions](#known-exceptions)."""
+
+TRIALS = """\
+Each entry goes through these trials, which compare with the model run directly: bit for bit, except in
+`resume`.
+
+| trial | outsan passes if |
+| --- | --- |
+| `forward`, `generate` | `sanitize` gives the model's values, and with `cache="legacy"` the cache converts |
+| `resume` | generation from a converted cache gives the same scores within 1e-4, as described below |
+| `predict` | a patched `Trainer.predict` gives every prediction and label, padded and in order |
+| `predict-all` | the same holds with attentions, hidden states and the cache turned on |
+
+The `predict` trials run five rows in batches of three different lengths, and then the two full batches
+alone. In `resume`, the weights are scaled up so that the past matters. Pop2Piano and VibeVoice need more than
+a config to generate, and skip `generate` and `resume`. Models whose own `forward` returns no cache, such as
+BLIP-2, skip `resume`."""
 
 RESUME = """\
 Each entry that generates with a cache does so again, with `from_legacy(to_legacy(cache))` put in after every
@@ -27,8 +42,8 @@ step. The right result is the same scores, or for Dory the refusal that [caches.
 
 CHECK = """\
 Each built causal or seq2seq entry gives two trials, without and with attentions and hidden states.
-`check` runs on the unpatched trainer, and should report an error exactly when stock `predict` or a
-training step raises. Where stock returns wrong values in silence, a warning is enough."""
+`check` runs on the unpatched trainer, and should report an error exactly when its `predict` or a
+training step raises. If it silently returns wrong values, a warning is enough."""
 
 
 def page(cells, releases):
@@ -39,25 +54,30 @@ def page(cells, releases):
     sections = [
         INTRODUCTION,
         table(
-            "cell|transformers|accelerate|torch|Python|entries run|built|stock|stock, all outputs|outsan",
+            "combination|transformers|accelerate|torch|Python|"
+            "entries run|built|unpatched|unpatched, all outputs|outsan",
             [summary(name, run) if run else [name, "not run"] for name, run in runs.items()],
         ),
         LEGEND,
         releases_summary(smoked),
-        "## Red entries",
+        "## Trials",
+        TRIALS,
+        "## Failing entries",
         table("entry|where|fault", grouped(everything, red)) or "None.",
-        "## Does generation go on from a converted cache?",
+        "## Does generation continue from a converted cache?",
         RESUME,
-        table("cell|entries|right", [resume_counts(*item) for item in done.items()]),
-        "## Does `check` foretell failures?",
+        table("combination|entries|right", [resume_counts(*item) for item in done.items()]),
+        "## Does `check` predict failures?",
         CHECK,
-        table("cell|trials|failing|missed|false errors", [check_counts(*item) for item in done.items()]),
+        table(
+            "combination|trials|failing|missed|false errors", [check_counts(*item) for item in done.items()]
+        ),
         "## Known exceptions",
         table("models|trials|transformers|reason", exceptions()) or "None.",
         "## The test suite",
-        table("cell|passed|failed|skipped", [suite_counts(name) for name in cells]),
+        table("combination|passed|failed|skipped", [suite_counts(name) for name in cells]),
         "## Tiny models",
-        table("cell|causal and seq2seq|other tasks", [reach(*item) for item in done.items()]),
+        table("combination|causal and seq2seq|other tasks", [reach(*item) for item in done.items()]),
         "These entries do not count as built on the newest version. Those that run on text alone still go "
         "through the trials; nothing is claimed for the others.",
         table("entry|why", unbuilt(done.get("newest"))),

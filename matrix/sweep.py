@@ -45,7 +45,7 @@ def parse():
     parser.add_argument("name", help="the name under which the results are kept")
     parser.add_argument("types", nargs="*", help="model types, or sets in architectures.toml (default: all)")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--resume", action="store_true", help="keep the green entries of the last run")
+    parser.add_argument("--resume", action="store_true", help="keep the passing entries of the last run")
     parser.add_argument("--reach", action="store_true", help="fail if too few architectures are built")
     parser.add_argument("--verbose", action="store_true", help="print the traceback of each failure")
     parser.add_argument("--expect", nargs="+", default=[], metavar="PIN", help="such as torch==2.2.0")
@@ -103,7 +103,7 @@ def main():
 
     results.write_junit(options.name, entries, {key: faults(key) for key in entries})
     shares = verdicts.reach({key: entry for key, entry in entries.items() if key.split("/")[0] in selected})
-    print(f"{options.name}: {len(selected)} types, {len(red)} red.", end=" ")
+    print(f"{options.name}: {len(selected)} types, {len(red)} failing.", end=" ")
     print("Built {} of {} causal and seq2seq entries, and {} of {} others.".format(*shares[0], *shares[1]))
     if options.reach and any(
         built < share * total for (built, total), share in zip(shares, REACH, strict=True)

@@ -37,7 +37,11 @@ def observe(folder):
         return seen
     try:
         # As in training, without a cache.
-        configs = [module.config for module in model.modules() if getattr(getattr(module, "config", None), "use_cache", 0)]
+        configs = [
+            module.config
+            for module in model.modules()
+            if getattr(getattr(module, "config", None), "use_cache", 0)
+        ]
         for config in configs:
             config.use_cache = False
         try:

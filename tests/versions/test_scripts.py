@@ -56,7 +56,7 @@ def test_a_script_with_dropout_is_the_same_as_itself_and_saves_nothing(run, tmp_
     assert result.verdict == "same"
     assert {"token ids", "outputs", "gradients", "greedy tokens", "one optimizer step"} < set(result.compared)
     assert result.notes == ["The argument seed is 7, not 42."]
-    assert not list(tmp_path.glob("out/*"))
+    assert not (tmp_path / "out").exists()
 
 
 def test_an_argument_that_changes_the_update_is_its_cause(run):

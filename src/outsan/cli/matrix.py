@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from outsan.checks.report import printable
+from outsan.checks.formats import inert
 from outsan.errors import OutsanError
 from outsan.versions.environments import find_uv
 from outsan.versions.formats import FORMATS
@@ -127,7 +127,7 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
                 "outsan.cli.matrix_worker",
                 packages=options.packages,
                 seconds=options.timeout,
-                say=lambda line: print(printable(line), file=sys.stderr, flush=True),
+                say=lambda line: print(inert(line), file=sys.stderr, flush=True),
                 verbose=options.verbose,
             )
             matrix = runner.run(choices, bisect=options.bisect)

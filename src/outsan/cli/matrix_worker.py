@@ -15,6 +15,7 @@ import torch
 
 import outsan
 from outsan.cli import script
+from outsan.cli.confinement import Confinement
 from outsan.cli.trainers import on_each_trainer
 from outsan.errors import OutsanError, OutsanValueError
 from outsan.testing.twins import tiny_twins
@@ -91,6 +92,7 @@ def _script(role: str, job: Job, result: Result) -> None:
     with contextlib.ExitStack() as stack:
         replaced: list[str] = stack.enter_context(tiny_twins()) if job.tiny else []
         stack.enter_context(loads.watching())
+        stack.enter_context(Confinement(folder).of_trainers())
         if role == "control":
             # Releases initialise weights differently, so data that is drawn afterwards is random too.
             stack.enter_context(torch.nn.modules.module.register_module_parameter_registration_hook(draw))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -115,6 +116,12 @@ def describe(expected: Tensor, found: Tensor, *, rtol: float, atol: float) -> st
     return "; ".join(each.message for each in compare(expected, found, rtol=rtol, atol=atol).differences)
 
 
+def magnitude(tensor: Tensor) -> float:
+    """The largest absolute value that is finite."""
+    low, high = map(float, tensor.aminmax())
+    return max(-low, high) if math.isfinite(high - low) else float(tensor.abs().nan_to_num(0, 0).max())
+
+
 def _of_outputs(expected: Tensor, found: Tensor, batch: Mapping[str, Any]) -> str:
     expected, found = tracing.unpadded(expected, batch), tracing.unpadded(found, batch)
     return describe(expected, found, rtol=TOLERANCE, atol=TOLERANCE * tracing.typical(expected))
@@ -160,7 +167,7 @@ def of_gradients(
         result.notes.append(
             f"{missing} of {len(expected)} gradients are not compared, as those weights have another layout."
         )
-    largest = {name: float(expected[name].abs().nan_to_num(0, 0).max()) for name in names}
+    largest = {name: magnitude(expected[name]) for name in names}
     # A gradient that is zero in theory, as that of a key's bias is, holds only the rounding of larger ones.
     floor = max(largest.values(), default=0) / 100
     messages = {

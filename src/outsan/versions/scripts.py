@@ -176,24 +176,29 @@ def _contrast_step(
     changed: dict[str, Any],
     result: Result,
 ) -> None:
-    def attempt(result: Result) -> tuple[dict[str, str], ...]:
-        own = stepping.take(trainer, baseline.batches, names, step)
-        return stepping.differences(step, own, baseline.weights, result)
+    def attempt(expected: stepping.Step, result: Result) -> tuple[dict[str, str], ...]:
+        own = stepping.take(trainer, baseline.batches, names, expected)
+        return stepping.differences(expected, own, baseline.weights, result)
 
-    def cures(argument: str) -> bool:
-        own = getattr(trainer.args, argument)
+    def cures(*arguments: str) -> bool:
+        """Whether the step agrees once these arguments have the baseline's values."""
+        own = {name: getattr(trainer.args, name) for name in arguments}
+        vars(trainer.args).update({name: changed[name] for name in arguments})
         try:
-            setattr(trainer.args, argument, changed[argument])
-            return not any(attempt(Result("")))
-        except Exception:  # This release does not take the baseline's value.
+            # If the updates agree, they need not be made again.
+            return not any(attempt(step if updates else stepping.Step(step.loss, step.gradients), Result("")))
+        except Exception:  # This release does not take the baseline's values.
             return False
         finally:
-            setattr(trainer.args, argument, own)
+            vars(trainer.args).update(own)
 
-    loss, gradients, updates = found = attempt(result)
+    loss, gradients, updates = found = attempt(step, result)
+    explained = not updates and any(each.kind in ("weight", "output") for each in result.differences)
     cause = None
-    if any(found) and not any(each.kind in ("weight", "output") for each in result.differences):
-        cause = next((f"the argument {name}" for name in changed if cures(name)), None)
+    # Each attempt costs a step, so the arguments are tried one by one only if they help together.
+    if any(found) and changed and not explained and cures(*changed):
+        single = next((name for name in changed if cures(name)), None)
+        cause = f"the argument {single}" if single else f"some of the arguments {', '.join(changed)}"
     behaviour.report(result, "output", loss, cause or "the trainer's loss, or how it is accumulated")
     behaviour.report(result, "gradient", gradients, cause or "the backward pass, accumulation or clipping")
     # The optimizer was given the baseline's gradients, so no earlier difference explains this one.

@@ -70,6 +70,8 @@ def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: S
             given = baseline.gradients.get(name) if baseline else None
             if given is not None and given.shape == weight.shape and not gradient.is_sparse:
                 gradient.copy_(given)
+        if baseline and not baseline.weights:  # There is no update to compare with.
+            raise _Done
 
     class OneStep(transformers.TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -101,7 +103,7 @@ def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: S
         with TemporaryDirectory() as trainer.args.output_dir, behaviour.without_cache(trainer.model):
             type(trainer).train(trainer)
     except _Done:
-        step.weights = {name: weight.detach().to("cpu", copy=True) for name, weight in trained.items()}
+        step.weights = {name: weight.detach().cpu() for name, weight in trained.items()}
     finally:
         vars(trainer).update(kept)
         for hook in hooks:
@@ -119,7 +121,7 @@ def differences(
     updates = {}
     for name, weight in expected.weights.items():
         if name in found.weights and found.weights[name].shape == weight.shape and weight.numel():
-            size = float((weight - before[name]).abs().nan_to_num(0, 0).max())
+            size = behaviour.magnitude(weight - before[name])
             # The weight's own rounding may be larger than a thousandth of its update.
             rtol = 2 * torch.finfo(weight.dtype).eps
             updates[name] = behaviour.describe(weight, found.weights[name], rtol=rtol, atol=size / 1000)
