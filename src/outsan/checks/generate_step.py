@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from outsan.checks.report import Finding, Skipped
 from outsan.checks.trial import sandbox
 from outsan.checks.trial.failure import Failure
+from outsan.checks.trial.leaves import tensors
 from outsan.checks.trial.training import Training
 from outsan.checks.wording import paste
 
@@ -48,15 +49,15 @@ def _try(training: Training, fix: str = "") -> Failure | None:
     model = trainer.model
     inputs = training.batches[0].inputs if training.batches else None
     main = getattr(model, "main_input_name", "input_ids")
-    if not isinstance(inputs, Mapping) or main not in inputs:
+    # A preference trainer's batch has `prompt_input_ids` and the like.
+    name = min((key for key in tensors(inputs) if key.endswith(main)), key=len, default=None)
+    if name is None:
         raise Skipped(f"no training batch has {main} to generate from")
     known = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
     prompt = {
         key: value
-        for key, value in inputs.items()
-        if key in known
-        and isinstance(value, torch.Tensor)
-        and not key.startswith(("label", "decoder_", "position_"))
+        for key, value in (tensors(inputs) | {main: tensors(inputs)[name]}).items()
+        if (key in known or key == main) and not key.startswith(("label", "decoder_", "position_"))
     }
     if prompt.keys() <= _TEXT:  # A whole example may leave no position free for a new token.
         prompt = {key: value[:1, :_PROMPT_LENGTH] for key, value in prompt.items()}
