@@ -6,13 +6,14 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from outsan.checks.rehearsal.bounds import CheckedIndices
 from outsan.checks.rehearsal.scan import Scan, scan
 from outsan.checks.report import Finding, Skipped
 from outsan.checks.results import Results
@@ -157,7 +158,7 @@ class _Probe:
 @contextmanager
 def _probing(trainer: Any, source: Source, loader: Any, scanned: Scan) -> Iterator[_Probe]:
     training = Training(trainer.model, trainer)
-    with training.stepping() as step:
+    with training.stepping() as step, nullcontext() if trainer.args.device.type == "cpu" else CheckedIndices():
 
         def train(inputs: Any) -> Problem:
             return step(inputs).non_finite(training.scales_gradients)
