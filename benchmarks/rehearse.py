@@ -45,8 +45,8 @@ class Clock(transformers.TrainerCallback):
 
 
 args = transformers.TrainingArguments(
-    "out", max_steps=steps, per_device_train_batch_size=4, per_device_eval_batch_size=4, eval_strategy="steps",
-    eval_steps=500, load_best_model_at_end=True, metric_for_best_model="accuracy", disable_tqdm=True,
+    "out", max_steps=steps, per_device_train_batch_size=4, per_device_eval_batch_size=4, eval_steps=500,
+    eval_strategy="steps", load_best_model_at_end=True, metric_for_best_model="accuracy", disable_tqdm=True,
 )
 trainer = transformers.Trainer(
     transformers.AutoModelForCausalLM.from_pretrained(name),

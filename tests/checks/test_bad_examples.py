@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import outsan
+from outsan.checks.rehearsal.bounds import CheckedIndices
 from tests.checks import runs
 from tests.checks.runs import POSITIONS, VOCABULARY, codes, fixed, gpt2, really, run_of, texts
 from tests.checks.test_no_trace import Stream
@@ -161,6 +162,27 @@ def test_a_fault_of_every_row_is_not_blamed_on_one():
     report = outsan.rehearse(classifier([row | {"labels": 7} for row in texts(50)]))
     assert codes(report) == [("train-step", "error")]
     assert "every row" in report.skipped["bad-example"]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("index", [-100, -1, 0, 4, 5])
+def test_indices_for_a_gpu_are_judged_as_the_cpu_judges_them(index):
+    class NoKernel(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return None if func.__name__ in ("embedding", "cross_entropy") else func(*args, **kwargs or {})
+
+    def error_of(call):
+        try:
+            call()
+        except IndexError as error:
+            return str(error)
+
+    indices = torch.tensor([1, index])
+    embed, loss = torch.nn.Embedding(5, 2), torch.nn.CrossEntropyLoss()
+    for call in (lambda: embed(indices), lambda: loss(torch.ones(2, 5), indices)):
+        expected = error_of(call)
+        with NoKernel(), CheckedIndices():
+            assert error_of(call) == expected
 
 
 @pytest.mark.newest

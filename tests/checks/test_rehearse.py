@@ -81,6 +81,16 @@ SOUND = {
         eval_dataset={"a": texts(), "b": texts(3)},
     ),
     "whole set": lambda folder: run_of(folder, eval_dataset=texts(40), compute_metrics=whole_set_metric),
+    "workers": lambda folder: run_of(folder, arguments={"dataloader_num_workers": 1}),
+    "model_init": lambda folder: transformers.Trainer(
+        None,
+        run_of(folder).args,
+        collate,
+        texts(),
+        texts(),
+        model_init=lambda: gpt2(),
+        compute_metrics=accuracy,
+    ),
     "random collator": lambda folder: run_of(folder, data_collator=masking),
     "patched": lambda folder: outsan.patch(run_of(folder, gpt2(output_hidden_states=True)), keep="logits"),
 }
@@ -127,12 +137,42 @@ def test_a_best_metric_that_only_the_whole_set_gives():
 
 
 @pytest.mark.newest
+def test_an_evaluation_before_the_first_step_hides_nothing():
+    class Late(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, **_):
+            assert state.global_step == 0
+
+    def build(folder):
+        arguments = BEST | {"eval_on_start": True, "metric_for_best_model": "f1"}
+        return run_of(folder, arguments=arguments, callbacks=[Late()])
+
+    assert codes(outsan.rehearse(build)) == [("callback-step", "error"), ("best-metric", "error")]
+
+
+@pytest.mark.newest
 def test_a_metric_is_tried_behind_a_failure_that_patch_fixes():
     def build(folder):
         model = gpt2(output_attentions=True, attn_implementation="eager")
         return run_of(folder, model, compute_metrics=lambda evaluation: 1 / 0)
 
     assert codes(outsan.rehearse(build)) == [("ragged-output", "error"), ("metrics-step", "error")]
+
+
+@pytest.mark.newest
+def test_the_work_does_not_grow_with_accumulation():
+    def forwards(steps):
+        def build(folder):
+            trainer = run_of(
+                folder, train_dataset=texts(400), arguments={"gradient_accumulation_steps": steps}
+            )
+            trainer.model.register_forward_pre_hook(lambda module, _: calls.append(module.training))
+            return trainer
+
+        calls = []
+        assert outsan.rehearse(build).findings == ()
+        return sum(calls)
+
+    assert forwards(2) == forwards(32)
 
 
 @pytest.mark.newest

@@ -183,7 +183,7 @@ def test_a_folder_is_read_for_its_config_alone(tmp_path, check):
 
 def test_a_folder_without_a_model(tmp_path, capfd):
     assert main(["check", str(tmp_path)]) == 2
-    assert "loads no config" in capfd.readouterr().err
+    assert "no config loads" in capfd.readouterr().err
 
 
 @pytest.mark.hub

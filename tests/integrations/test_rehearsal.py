@@ -109,13 +109,15 @@ def test_a_bad_row_of_a_shuffled_arrow_table(row, trait):
     assert really(fixed(build, finding)) is None
 
 
-def test_columns_and_rows_give_the_same_extremes():
+@pytest.mark.parametrize("stride", [1, 2, 9])
+def test_columns_and_rows_give_the_same_extremes(stride):
     from outsan.checks.rehearsal.scan import scan
 
     generator = np.random.default_rng(0)
     grids = [generator.normal(size=(rows, 2)).tolist() for rows in generator.integers(1, 6, 2500)]
     columns = {"ids": [[], [-100], [-100, -1], *tokens(2497)], "grid": grids, "text": sentences(0, 2500)}
     data = datasets.Dataset.from_dict(columns | {"nested": [{"a": row % 7} for row in range(2500)]})
+    data = data if stride == 1 else data.select(range(0, 2500, stride))
     by_column, by_row = (scan(each, "data", float("inf")).rankings for each in (data, list(data)))
     assert len(by_column) > 15
     for measure, (rows, numbers) in by_column.items():

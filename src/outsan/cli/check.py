@@ -33,7 +33,7 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     path = Path(options.target)
     if path.is_file():
         methods = ("train", "evaluate", "predict")
-        return gate.run(options, CHECK_CODES, partial(script.until, path, passed_on, methods, _check))
+        return gate.run(options, CHECK_CODES, partial(script.until, path, passed_on, methods, check_call))
     if path.suffix == ".py" and not path.is_dir():
         gate.refuse(options, f"there is no script {options.target!r}")
     if passed_on:
@@ -41,17 +41,18 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     return gate.run(options, CHECK_CODES, partial(twin.check, options.target, options.trust_remote_code))
 
 
-def _check(call: script.Call) -> Report:
+def check_call(call: script.Call) -> Report:
+    """Check the trainer, with the dataset and the arguments of the script's call."""
     from outsan.checks.results import Results
     from outsan.checks.run import check_trainer
     from outsan.checks.trial.evaluation import Request
 
     results = Results()
-    check_trainer(call.trainer, Request(**_request(call)), results)
+    check_trainer(call.trainer, Request(**request_of(call)), results)
     return results.report(call.place)
 
 
-def _request(call: script.Call) -> dict[str, Any]:
+def request_of(call: script.Call) -> dict[str, Any]:
     """What the call asks of evaluation."""
     trainer, name, args, kwargs, _ = call
     signature = inspect.signature(getattr(trainer, name))

@@ -95,7 +95,7 @@ def until(
         for name in methods:
             setattr(trainer, name, intercept(trainer, name))
 
-    ending = "it ended"
+    ending, cause = "it ended", None
     with on_each_trainer(prepare), contextlib.ExitStack() as undo:
         undo.callback(os.chdir, Path.cwd())
         try:
@@ -106,11 +106,11 @@ def until(
             ending = f"it exited with {exit.code!r}"
         except Exception as error:
             print(inert(traceback.format_exc()), file=sys.stderr)
-            ending = f"it raised {type(error).__name__}"
+            ending, cause = f"it raised {type(error).__name__}", error
     if errors:
         raise errors.pop()
     if not results:
         *others, last = methods
         listed = f"{', '.join(others)} or {last}" if others else last
-        raise NotReached(f"{ending} before calling a Trainer's {listed}.")
+        raise NotReached(f"{ending} before calling a Trainer's {listed}.") from cause
     return results[0]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import outsan
 from outsan.checks.report import Report
-from outsan.errors import OutsanValueError
 
 
 def check(name: str, trust_remote_code: bool) -> Report:
@@ -14,21 +13,10 @@ def check(name: str, trust_remote_code: bool) -> Report:
     import transformers
 
     from outsan.testing import example_batch, tiny_model
+    from outsan.versions.checkpoints import read_config
 
-    config = name
-    if Path(name).is_dir() or name not in transformers.CONFIG_MAPPING:
-        try:
-            # Left as None, the argument would make transformers ask at the terminal.
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        except (OSError, ValueError) as error:
-            if "trust_remote_code" in str(error):
-                raise OutsanValueError(
-                    "it brings its own code. Read that, then pass --trust-remote-code."
-                ) from error
-            raise OutsanValueError(
-                f"transformers {transformers.__version__} has no such model type, and loads no config: "
-                + " ".join(str(error).split())
-            ) from error
+    is_type = name in transformers.CONFIG_MAPPING and not Path(name).is_dir()
+    config = name if is_type else read_config(name, trust_remote_code)
     model = tiny_model(config)
     example_batch(model)  # With no batch nearly every check would be skipped, and the status would be 0.
     return outsan.check(model)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import time
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from itertools import islice
 from typing import Any
 
+from outsan.checks.rehearsal import best_metric, missing_loss
 from outsan.checks.rehearsal.attempt import Attempt, in_doubt
 from outsan.checks.rehearsal.examples import Source
 from outsan.checks.rehearsal.metrics import Metrics
@@ -17,8 +17,11 @@ from outsan.checks.trial.failure import Failure
 from outsan.checks.trial.sandbox import forget_loaders
 from outsan.checks.trial.subsets import Stream, is_stream, select
 
-_TIMINGS = ("runtime", "_per_second", "_time", "epoch")
-_UNCONFIRMED = "This happened on a part of the evaluation set, which may be the cause. The whole set {}."
+_BEST_METRIC = (best_metric.CODE, best_metric.PATH)
+_UNCONFIRMED = (
+    "This happened on a part of the evaluation set, which may be the cause. "
+    "The whole set would take more time or memory than there is."
+)
 
 
 class _OutOfTime(BaseException):
@@ -38,7 +41,8 @@ class Evaluating:
             if not source.trains:
                 source.set(self._trainer, self._shorten(source.get(self._trainer)))
         self._running = self.done = False
-        self._labels: list[str] = []
+        self._keys: list[str] = []  # Of a batch.
+        self._cleared: set[tuple[str, str]] = set()  # The codes and paths that the whole set does not have.
         self._ticks: list[float] | None = None  # When each batch of a whole set began.
         attempt.guard(self._trainer, "evaluate", self._evaluate)
         attempt.guard(self._trainer, "prediction_step", self._step)
@@ -64,7 +68,7 @@ class Evaluating:
         self, original: Callable[..., Any], model: Any, inputs: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         if isinstance(inputs, Mapping):
-            self._labels = [key for key in inputs if "label" in key or key.endswith("_positions")]
+            self._keys = list(inputs)
         if (ticks := self._ticks) is not None:
             ticks.append(time.monotonic())
             spent, done = ticks[-1] - ticks[0], len(ticks) - 1
@@ -77,39 +81,42 @@ class Evaluating:
         # `evaluate` calls itself for each of several sets, and a callback may call it on a set of its own.
         if self._running or args or kwargs.get("eval_dataset") is not None:
             return original(*args, **kwargs)
-        attempt, first, self.done = self._attempt, not self.done, True
+        attempt, self.done = self._attempt, True
         attempt.results.tried.add("evaluate")
         evaluate = partial(original, **kwargs)
         metrics, found = self._once(evaluate)
-        doubt = None
-        suspect = any(finding.path not in self._metrics.fixed for finding in found)
-        if first and self._shortened and (suspect or (metrics is not None and self._lacking(metrics))):
+        suspects = {(f.code, f.path) for f in found if f.path not in self._metrics.fixed}
+        suspects |= {_BEST_METRIC} if self._may_lack_examples(metrics) else set()
+        doubted: set[tuple[str, str]] = set()
+        if self._shortened and suspects - self._cleared:
             try:
                 metrics, found = self._on_the_whole_set(evaluate)
+                self._cleared |= suspects - {(f.code, f.path) for f in found}
+                self._cleared -= {_BEST_METRIC} if self._may_lack_examples(metrics) else set()
             except _OutOfTime:
-                doubt = _UNCONFIRMED.format("would take more time or memory than there is")
-        if first or not self._shortened:
-            fixed = self._metrics.fixed
-            attempt.findings += [in_doubt(f, doubt) if doubt and f.path not in fixed else f for f in found]
-        if (
-            first
-            and metrics is not None
-            and self._labels
-            and not any(key.endswith("_loss") for key in metrics)
-        ):
-            attempt.findings.append(self._missing_loss())
-        unknown = metrics is None or any(
-            f.code == "metrics-step" and f.path not in self._metrics.fixed for f in found
-        )
-        unknown |= "metrics-step" in attempt.results.skipped
-        return _Metrics(
-            metrics or {}, self._wanted(), partial(self._look_up, metrics or {}, unknown, doubt, first)
-        )
+                doubted = suspects
+
+        def report(finding: Finding) -> None:
+            if (key := (finding.code, finding.path)) not in self._cleared:
+                attempt.findings.append(in_doubt(finding, _UNCONFIRMED) if key in doubted else finding)
+
+        def look_up() -> None:
+            """The trainer has asked for the best-model metric, and would have died for lack of it."""
+            if metrics is None or self._metrics.broken:
+                attempt.results.skipped[best_metric.CODE] = "evaluation or its metrics fail"
+            elif not attempt.failed(best_metric.CODE):
+                attempt.results.tried.add("best-model")
+                report(best_metric.finding(self._trainer, metrics, no_loss))
+
+        no_loss = None if metrics is None else missing_loss.finding(self._trainer, metrics, self._keys)
+        for finding in filter(None, [*found, no_loss]):
+            report(finding)
+        return _Metrics(metrics or {}, best_metric.key(self._trainer), look_up)
 
     def _once(self, evaluate: Callable[[], Any]) -> tuple[dict[str, Any] | None, list[Finding]]:
         """The metrics, or None if evaluation fails, and the findings of this evaluation alone."""
         findings, metrics = self._attempt.findings, None
-        start, self._running = len(findings), True
+        start, self._running, self._metrics.broken = len(findings), True, False
         forget_loaders(self._trainer)
         try:
             metrics = evaluate()
@@ -123,64 +130,25 @@ class Evaluating:
         if self._attempt.failed("eval-memory"):
             raise _OutOfTime
         short, self._trainer.eval_dataset, self._ticks = self._trainer.eval_dataset, self._whole, []
+        start = time.monotonic()
         try:
             result = self._once(evaluate)
         finally:
+            self._attempt.seconds -= time.monotonic() - start
             self._trainer.eval_dataset, self._ticks = short, None
         self._attempt.results.notes.append(
             "The whole evaluation set was run, since a part of it was not enough."
         )
         return result
 
-    def _wanted(self) -> str | None:
-        name = self._trainer.args.metric_for_best_model
-        return name if name is None or name.startswith("eval_") else f"eval_{name}"
-
-    def _lacking(self, metrics: Mapping[str, Any]) -> bool:
+    def _may_lack_examples(self, metrics: Mapping[str, Any] | None) -> bool:
         """Whether the best-model metric is absent in a way that more examples may change."""
-        has_own = self._trainer.compute_metrics is not None
-        wanted = self._wanted()
-        return wanted is not None and wanted not in metrics and has_own and wanted != "eval_loss"
-
-    def _look_up(self, metrics: Mapping[str, Any], unknown: bool, doubt: str | None, first: bool) -> None:
-        """The trainer has asked for the best-model metric, and would have died for lack of it."""
-        attempt, wanted = self._attempt, str(self._wanted())
-        if unknown:
-            attempt.results.skipped["best-metric"] = "evaluation or its metrics fail"
-            return
-        attempt.results.tried.add("best-model")
-        if not first or attempt.failed("best-metric"):
-            return
-        names = [name for name in metrics if not name.endswith(_TIMINGS)]
-        message = (
-            f"metric_for_best_model asks for {wanted!r}, and the metrics are: {', '.join(names) or 'none'}. "
-            f"The run dies after its first evaluation: KeyError: {wanted!r}"
-        )
-        # A loss stands in only for a loss, as long as there is another choice.
-        alike = [name for name in names if name.endswith("loss") == wanted.endswith("loss")] or names
-        if attempt.failed("missing-loss"):
-            fix = self._missing_loss().fix
-        elif alike:
-            (name,) = difflib.get_close_matches(wanted, alike, 1, 0)
-            fix = (
-                f"trainer.args.metric_for_best_model = {name!r}\n"
-                f"trainer.args.greater_is_better = {not name.endswith('loss')}"
-            )
-        else:
-            fix = "# Return that metric from compute_metrics."
-        finding = Finding("best-metric", "error", "metric_for_best_model", message, fix)
-        attempt.findings.append(in_doubt(finding, doubt) if doubt and self._lacking(metrics) else finding)
-
-    def _missing_loss(self) -> Finding:
-        names = self._trainer.label_names
-        message = f"The batches have {', '.join(self._labels)}, and evaluation reports no loss."
-        if set(names) == set(self._labels):
-            return Finding("missing-loss", "warning", "", message, "# Return the loss from prediction_step.")
-        message += (
-            f" The trainer looks for the labels under {names}, so it never calls compute_metrics either."
-        )
-        fix = f"trainer.label_names = {self._labels!r}  # Or pass label_names to TrainingArguments."
-        return Finding("missing-loss", "warning", "", message, fix)
+        wanted, sets = best_metric.key(self._trainer), self._whole
+        if metrics is None or wanted is None or wanted in metrics or self._metrics.broken:
+            return False
+        prefixes = [f"eval_{name}_" for name in sets] if isinstance(sets, dict) else ["eval_"]
+        possible = any(wanted.startswith(prefix) and wanted != f"{prefix}loss" for prefix in prefixes)
+        return possible and self._trainer.compute_metrics is not None
 
 
 class _Metrics(dict[str, Any]):

@@ -158,7 +158,10 @@ class _Probe:
 @contextmanager
 def _probing(trainer: Any, source: Source, loader: Any, scanned: Scan) -> Iterator[_Probe]:
     training = Training(trainer.model, trainer)
-    with training.stepping() as step, nullcontext() if trainer.args.device.type == "cpu" else CheckedIndices():
+    with (
+        training.stepping() as step,
+        nullcontext() if trainer.args.device.type == "cpu" else CheckedIndices(),
+    ):
 
         def train(inputs: Any) -> Problem:
             return step(inputs).non_finite(training.scales_gradients)

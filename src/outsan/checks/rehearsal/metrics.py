@@ -26,11 +26,13 @@ class Metrics:
 
     Attributes:
         fixed: The functions whose failure a fix has ended, which shows that a short set did not cause it.
+        broken: Whether `compute_metrics` has failed in spite of them, so that its metrics are missing.
     """
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self.fixed: set[str] = set()
+        self.broken = False
         for name in (METRICS, PREPROCESS):
             attempt.guard(attempt.trainer, name, partial(self._call, name))
 
@@ -56,6 +58,7 @@ class Metrics:
             else:
                 self._attempt.fail(CODE, f"{name} raises", failure, path=name)
             if name == METRICS:
+                self.broken = True
                 return {}
             self._attempt.known.add(failure.gist)  # There is nothing to go on with, so evaluation ends here.
             raise

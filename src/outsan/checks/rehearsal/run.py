@@ -157,6 +157,7 @@ class Rehearsal:
                 else f
                 for f in attempt.findings
                 if f.code in ("resume-step", "callback-step")
+                and f.severity == "error"
                 and (f.code, f.path) not in self.results.findings
             ]
             if self._snapshot and run.snapshot:

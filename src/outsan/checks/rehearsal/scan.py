@@ -24,6 +24,9 @@ _KEPT, _KEPT_OF_STREAM = 1000, 8
 _MAX_MEASURES = 200
 _ARROW_CHUNK, _CHUNK = 2000, 256
 
+# Some rows, and their numbers by each measure.
+Chunks = Iterator[tuple[torch.Tensor, Mapping[Measure, Any]]]
+
 
 @dataclass
 class Scan:
@@ -48,10 +51,9 @@ class Scan:
     def example(self, row: int) -> Any:
         return self.examples[row] if is_stream(self.dataset) else self.dataset[row]
 
-    def add(self, count: int, numbers: Mapping[Measure, Any]) -> None:
-        """Rank the next `count` rows. Among equals, the earlier row comes first."""
-        new_rows = torch.arange(self.read, self.read + count)
-        self.read += count
+    def add(self, new_rows: torch.Tensor, numbers: Mapping[Measure, Any]) -> None:
+        """Rank more rows. Among equals, the one that was read first comes first."""
+        self.read += len(new_rows)
         for measure, each in numbers.items():
             values = torch.tensor(each, dtype=torch.float64)
             rows, best = self.rankings.get(measure, (new_rows[:0], values[:0]))
@@ -75,9 +77,9 @@ def scan(dataset: Any, name: str, deadline: float, limit: int | None = None) -> 
     total = len(dataset) if isinstance(dataset, Sized) else limit
     chunks = _by_column(dataset) if _has_plain_columns(dataset) else _by_row(result, deadline, limit)
     with tqdm(total=total, desc=f"Reading {name}", unit=" rows", delay=1, mininterval=1, leave=False) as bar:
-        for count, numbers in chunks:
-            result.add(count, numbers)
-            bar.update(count)
+        for rows, numbers in chunks:
+            result.add(rows, numbers)
+            bar.update(len(rows))
             if time.monotonic() > deadline:
                 result.complete = result.read == total
                 break
@@ -93,13 +95,25 @@ def _has_plain_columns(dataset: Any) -> bool:
     )
 
 
-def _by_column(dataset: Any) -> Iterator[tuple[int, Mapping[Measure, Any]]]:
+def _by_column(dataset: Any) -> Chunks:
+    """Read in the order of the file. After a shuffle, `datasets` would fetch each row by itself."""
     columns = None if dataset.format["output_all_columns"] else dataset.format["columns"]
-    for table in dataset.with_format("arrow", columns).iter(_ARROW_CHUNK):
-        yield len(table), measures.of_table(table.select(columns) if columns else table)
+    mapping = dataset._indices
+    stored = (
+        torch.arange(len(dataset))
+        if mapping is None
+        else torch.tensor(mapping.column(0).to_numpy().astype("int64"))
+    )
+    for rows in torch.split(stored.argsort(), _ARROW_CHUNK) if len(stored) else ():
+        first, span = int(stored[rows[0]]), int(stored[rows[-1]] - stored[rows[0]]) + 1
+        if span <= 4 * len(rows):
+            table = dataset.data.fast_slice(first, span).take((stored[rows] - first).numpy())
+        else:
+            table = dataset.data.fast_gather(stored[rows].numpy())
+        yield rows, measures.of_table(table.select(columns) if columns else table)
 
 
-def _by_row(result: Scan, deadline: float, limit: int | None) -> Iterator[tuple[int, Mapping[Measure, Any]]]:
+def _by_row(result: Scan, deadline: float, limit: int | None) -> Chunks:
     rows = _of_stream(result, limit) if is_stream(result.dataset) else _of_indexed(result.dataset)
     while True:
         count, numbers = 0, defaultdict[Measure, list[float]](lambda: [math.nan] * _CHUNK)
@@ -111,7 +125,10 @@ def _by_row(result: Scan, deadline: float, limit: int | None) -> Iterator[tuple[
                 break
         if not count:
             return
-        yield count, {measure: each[:count] for measure, each in numbers.items()}
+        yield (
+            torch.arange(result.read, result.read + count),
+            {measure: each[:count] for measure, each in numbers.items()},
+        )
 
 
 def _of_indexed(dataset: Any) -> Iterator[Mapping[Measure, float]]:

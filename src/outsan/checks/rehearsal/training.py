@@ -20,6 +20,8 @@ from outsan.checks.trial.failure import Failure, staged
 from outsan.checks.trial.outcome import observe
 
 STEPS = 3
+# Of the batches that accumulate into one step. More would only repeat the same code.
+_BATCHES = 2
 _OWN_OPTIMIZER = 'trainer.args.optim = "adamw_torch"  # Or install the package that the error names.'
 
 
@@ -35,6 +37,7 @@ class ShortRun:
     def __init__(self, attempt: Attempt, resuming: bool = False) -> None:
         self._attempt, self._trainer, self._resuming = attempt, attempt.trainer, resuming
         self._optimizing = self._step_fails = False
+        self._batches = 0
         self.checkpoint_step = STEPS - 1
         self.snapshot: Snapshot | None = None
         self.optimizer_fails = False
@@ -93,6 +96,11 @@ class ShortRun:
         self, original: Callable[..., Any], model: Any, inputs: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         attempt, trainer, self._optimizing = self._attempt, self._trainer, False
+        self._batches += 1
+        if self._batches > _BATCHES:
+            attempt.results.notes.append(f"Each step accumulated {_BATCHES} batches, and skipped the rest.")
+            self._optimizing = True
+            return torch.zeros((), device=trainer.args.device)
         step, snapshot = trainer.state.global_step, None
         if step == self.checkpoint_step and self.snapshot is None:
             snapshot = Snapshot.of(trainer, inputs)
@@ -117,13 +125,13 @@ class ShortRun:
         return loss
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
-        self.checkpoint_step = max(min(STEPS, state.max_steps) - 1, 1)
+        self.checkpoint_step, self._batches = max(min(STEPS, state.max_steps) - 1, 1), 0
 
     def on_substep_end(self, *_: object, **__: object) -> None:
         self._optimizing = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
-        self._optimizing = False
+        self._optimizing, self._batches = False, 0
         due = state.global_step == self.checkpoint_step and not self._resuming
         strategy = args.eval_strategy if hasattr(args, "eval_strategy") else args.evaluation_strategy
         control.should_log |= args.logging_strategy != "no"

@@ -116,6 +116,7 @@ def copied(batch: Batch, changed: dict[str, Place]) -> Iterator[Any]:
         with BeforeWrite(clones.values(), note):
             yield copy.deepcopy(batch.inputs, dict(clones))
     finally:
+        callers.clear()  # It includes this frame, and that cycle would keep every caller's tensors alive.
         for path, original in originals.items():
             clone = clones[id(original)]
             if id(clone) in places and not same(original, clone):
