@@ -31,6 +31,10 @@ SIGNATURES = {
     "outsan.Predictions.padded": "(self, name, pad=-100)",
     "outsan.Predictions.to_pandas": "(self)",
     "outsan.check": "(target, /, batch=None)",
+    "outsan.rehearse": "(build, *, seconds=120)",
+    "outsan.compare": "(a, b, *, rtol=None, atol=None)",
+    "outsan.Comparison.raise_if_failed": "(self)",
+    "outsan.versions.pins": "(version)",
     "outsan.Report.raise_if_failed": "(self)",
     "outsan.Report.to_json": "(self)",
     "outsan.testing.tiny_model": "(model_type_or_config, task=None, **overrides)",
@@ -49,14 +53,15 @@ BASES = {
 }
 ATTRIBUTES = {
     "outsan.Predictions": {"complete", "__len__", "__getitem__", "__iter__"},
-    "outsan.Report": {"ok", "findings", "skipped"},
+    "outsan.Report": {"ok", "findings", "skipped", "tried", "notes"},
+    "outsan.Comparison": {"ok", "differences"},
     "outsan.Finding": {"code", "severity", "path", "message", "fix", "file", "line"},
 }
 PUBLIC = {*SIGNATURES, *BASES, *ATTRIBUTES}
 
 
 def test_nothing_is_exported_without_being_pinned():
-    for module in (outsan, outsan.testing, outsan.testing.strategies):
+    for module in (outsan, outsan.testing, outsan.testing.strategies, outsan.versions):
         pinned = {name.rpartition(".")[2] for name in PUBLIC if name.rpartition(".")[0] == module.__name__}
         assert set(module.__all__) == pinned
 

@@ -12,9 +12,11 @@ from outsan.errors import (
 )
 
 if TYPE_CHECKING:
+    from outsan import versions as versions
     from outsan.caches import from_legacy, to_legacy
-    from outsan.checks import Finding, Report, check
+    from outsan.checks import Finding, Report, check, rehearse
     from outsan.collect.collector import Collector, gather
+    from outsan.plain.compare import Comparison, compare
     from outsan.plain.describe import describe
     from outsan.plain.sanitize import sanitize
     from outsan.predictions.predict import predict
@@ -49,6 +51,8 @@ else:
     }
 
     def __getattr__(name):
+        if name == "versions":
+            return _import_module("outsan.versions")
         if name not in _HOMES:
             raise AttributeError(f"module 'outsan' has no attribute {name!r}")
         value = globals()[name] = getattr(_import_module(f"outsan.{_HOMES[name]}"), name)
@@ -60,6 +64,7 @@ else:
 
 __all__ = [
     "Collector",
+    "Comparison",
     "Finding",
     "OutsanError",
     "OutsanWarning",
@@ -69,6 +74,7 @@ __all__ = [
     "UnsupportedCacheError",
     "UnsupportedValueError",
     "check",
+    "compare",
     "ddp_safe",
     "describe",
     "from_legacy",
@@ -77,6 +83,7 @@ __all__ = [
     "patch",
     "predict",
     "register",
+    "rehearse",
     "sanitize",
     "to_legacy",
     "unpatch",
