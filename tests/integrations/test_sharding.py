@@ -11,7 +11,7 @@ import outsan
 from tests.integrations.test_loops import LOGITS
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
-from tests.trainers import batches, llama, texts
+from tests.trainers import batches, llama, make_trainer, texts
 
 WHOLE = torch.arange(15.0).view(3, 5)
 
@@ -40,3 +40,16 @@ def evaluate_sharded():
 def test_a_fully_sharded_model():
     for logits in run_on_ranks(2, evaluate_sharded):
         np.testing.assert_allclose(logits, LOGITS, atol=1e-6)
+
+
+def predict_sharded(folder):
+    model = llama()
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    return outsan.predict(make_trainer(model), texts([4] * 7), folder=folder).padded("logits")
+
+
+def test_predictions_of_a_sharded_model_have_the_fingerprint_of_the_whole(tmp_path):
+    for logits in run_on_ranks(2, predict_sharded, tmp_path):
+        np.testing.assert_allclose(logits, LOGITS, atol=1e-6)
+    assert outsan.predict(make_trainer(llama()), texts([4] * 7), folder=tmp_path).complete
