@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import importlib.metadata
 import io
 import shutil
 import signal
@@ -15,7 +15,7 @@ from outsan.checks.formats import inert
 from outsan.errors import OutsanError
 from outsan.versions.environments import find_uv
 from outsan.versions.formats import FORMATS
-from outsan.versions.releases import RELEASES, pins
+from outsan.versions.releases import RELEASES, pinned, pins
 from outsan.versions.runner import Choice, Job, Runner
 
 DEFAULT_VERSIONS = ("4.47", "4.52", "4.57", RELEASES[-1].transformers)
@@ -90,10 +90,13 @@ def _interpreter(text: str) -> Path:
 def _choices(options: argparse.Namespace) -> list[Choice]:
     choices: list[Choice] = options.choices or []
     if len(choices) < 2:
-        if importlib.util.find_spec("transformers") is None:
+        try:
+            version = importlib.metadata.version("transformers")
+        except importlib.metadata.PackageNotFoundError:
             options.refuse("transformers is not installed here, so name two versions with --transformers")
         installed = Path(sys.executable)
-        choices = [*choices, installed] if choices else [installed, *DEFAULT_VERSIONS]
+        others = [each for each in DEFAULT_VERSIONS if pinned(each) != version]
+        choices = [*choices, installed] if choices else [installed, *others]
     if any(isinstance(choice, str) for choice in choices):
         try:
             find_uv()
