@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 import outsan
+from outsan.checks.report import Report
 from outsan.cli import script
+from outsan.cli.check import check_call, request_of
 from outsan.cli.confinement import Confinement
-from outsan.cli.trainers import on_each_trainer
-from outsan.errors import OutsanError, OutsanValueError
+from outsan.errors import OutsanError
 from outsan.testing.twins import tiny_twins
 from outsan.versions import checkpoints, data, scripts
 from outsan.versions.loading import Loads
 from outsan.versions.results import Difference, Incomparable, Result, one_line
 from outsan.versions.runner import Job
-
-
-class _Stop(BaseException):
-    """Ends the script, with the error of our own work if it had one. The script's handlers let it through."""
 
 
 def work(role: str, job: Job, result: Result) -> None:
@@ -39,8 +34,8 @@ def work(role: str, job: Job, result: Result) -> None:
     except Exception as error:
         traceback.print_exc()
         result.reason = str(error) if isinstance(error, OutsanError) else one_line(error)
-        if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith("transformers"):
-            # A package that was never installed says nothing about this release.
+        if isinstance(error, ModuleNotFoundError) and "." not in (error.name or ""):
+            # A package that was never installed says nothing about this release. A missing submodule does.
             result.verdict, result.reason = "unknown", f"{result.reason}. Name its package with --with."
             return
     result.decide()
@@ -64,7 +59,7 @@ def _model(role: str, job: Job, result: Result) -> None:
     baseline = _read(record) if role == "compare" else None
     checkpoint = str(twin) if twin.exists() else job.target
     model, task, loaded = checkpoints.load(checkpoint, baseline and baseline.task, job.trust_remote_code)
-    _check(model, result)
+    result.findings = _findings(outsan.check(model))
     if baseline is None:
         torch.save(checkpoints.record(model, task, loaded, result), record)
     else:
@@ -74,13 +69,16 @@ def _model(role: str, job: Job, result: Result) -> None:
 def _script(role: str, job: Job, result: Result) -> None:
     folder, loads = Path(job.folder), Loads(job.tiny)
 
-    def examine(trainer: Any) -> None:
+    def examine(call: script.Call) -> None:
+        trainer = call.trainer
+        if role != "control":
+            result.findings = _findings(check_call(call))
+        dataset = request_of(call)["dataset"]
+        trainer.eval_dataset = trainer.eval_dataset if isinstance(dataset, str) else dataset
         if role == "control":
             fields = data.changed(_read(folder / "record.pt").fields, data.sample(trainer))
             result.differences = [Difference("data", *each, "") for each in fields.items()]
-            return
-        _check(trainer, result)
-        if role == "record":
+        elif role == "record":
             result.notes += [f"--tiny: {sentence}" for sentence in replaced]
             torch.save(scripts.record(trainer, loads, folder, result), folder / "record.pt")
         else:
@@ -97,49 +95,14 @@ def _script(role: str, job: Job, result: Result) -> None:
             # Releases initialise weights differently, so data that is drawn afterwards is random too.
             stack.enter_context(torch.nn.modules.module.register_module_parameter_registration_hook(draw))
         data.seed_all(0)
-        _run_until_first_call(Path(job.target), job.arguments, examine)
+        try:
+            script.until(Path(job.target), job.arguments, ("train", "evaluate", "predict"), examine)
+        except script.NotReached as error:
+            raise error.__cause__ or error from None
 
 
-def _run_until_first_call(path: Path, arguments: list[str], examine: Callable[[Any], None]) -> None:
-    """Run a script, and call `examine` in place of its first `train`, `evaluate` or `predict`."""
-    outcomes: list[Exception | None] = []
-    methods = ("train", "evaluate", "predict")
-
-    def stop(trainer: Any, method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
-        # This happens inside the call, while the script's temporary folders and contexts are open.
-        if not outcomes:
-            outcomes.append(None)
-            for name in methods:
-                delattr(trainer, name)
-            datasets = [*args[:1], *(value for key, value in kwargs.items() if key.endswith("dataset"))]
-            if method != "train" and datasets and not isinstance(datasets[0], str | None):
-                trainer.eval_dataset = datasets[0]
-            try:
-                examine(trainer)
-            except Exception as error:
-                outcomes[0] = error
-        raise _Stop
-
-    def prepare(trainer: Any) -> None:
-        for name in methods if not outcomes else ():
-            setattr(trainer, name, functools.partial(stop, trainer, name))
-
-    ending = "ended"
-    try:
-        with on_each_trainer(prepare):
-            script.execute(path, arguments)
-    except _Stop:
-        pass
-    except SystemExit as exit:
-        ending = f"exited with {exit.code!r}"
-    if not outcomes:
-        raise OutsanValueError(f"the script {ending} before calling a Trainer's train, evaluate or predict")
-    if outcomes[0] is not None:
-        raise outcomes[0]
-
-
-def _check(target: Any, result: Result) -> None:
-    result.findings = json.loads(outsan.check(target).to_json())["findings"]
+def _findings(report: Report) -> Any:
+    return json.loads(report.to_json())["findings"]
 
 
 def _read(record: Path) -> Any:
