@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from outsan.caches import from_legacy, to_legacy
 from outsan.errors import OutsanTypeError, OutsanValueError, UnsupportedCacheError
 from outsan.testing import example_batch, tiny_model
-from tests.caches.decoding import Run, cache_of, keyword, sensitive_model
-from tests.caches.kinds import KINDS, WINDOW, label, named, require
+from tests.caches.decoding import cache_of, keyword
+from tests.caches.kinds import KINDS, WINDOW, Kind, label, named, require
 from tests.same import flatten
 
 
@@ -86,6 +86,8 @@ def each(change):
     [
         (lambda legacy: legacy[:1], "Layer 1 .* holds nothing"),
         (lambda legacy: legacy * 2, "the config has 2 layers"),
+        (each(lambda t: t.repeat(1, 2, 1, 1)), "the config gives . heads"),
+        (each(lambda t: t[..., :4]), "heads are 8 wide"),
         (each(lambda t: t[:, 0]), "holds conv, state"),
         (lambda legacy: (legacy[0], legacy[1][0]), "is a Tensor"),
         (lambda legacy: (legacy[0], tuple(t[:1] for t in legacy[1])), "1 rows"),
@@ -101,7 +103,7 @@ def test_a_cache_that_does_not_fit_the_config_raises(corrupt, message):
 
 
 @pytest.mark.parametrize("model_type", ["dbrx", "mllama", "cohere_asr_v2"])
-def test_models_with_unusual_heads_round_trip(model_type):
+def test_heads_fit_where_the_config_does_not_state_them_plainly(model_type):
     require(model_type in transformers.CONFIG_MAPPING)
     model = tiny_model(model_type)
     inputs = example_batch(model)
@@ -109,15 +111,26 @@ def test_models_with_unusual_heads_round_trip(model_type):
         inputs[keyword(model)] = transformers.DynamicCache()
     legacy = to_legacy(cache_of(model(**inputs, use_cache=True)))
     assert_close(to_legacy(from_legacy(legacy, model.config)), legacy, rtol=0, atol=0)
+    with pytest.raises(OutsanValueError, match=r"the config gives .* heads"):
+        from_legacy(each(lambda tensor: tensor.repeat(1, 3, 1, 1))(legacy), model.config)
 
 
-def test_heads_are_not_inferred_from_the_config():
-    run = Run(sensitive_model("llama"))
+@pytest.mark.parametrize(
+    "kind",
+    [named("latent"), Kind("fewer decoder heads", "bart", None, {"decoder_attention_heads": 2}, "seq2seq")],
+    ids=label,
+)
+def test_heads_are_not_inferred_from_the_config(kind):
+    run = kind.run()
     legacy = to_legacy(run.prefill(5))
-    # As in remote code that derives its heads from settings of its own.
-    config = copy.deepcopy(run.model.config)
-    config.num_key_value_heads, config.head_dim = 1, 3
+    config, (_, heads, _, width) = run.model.config, legacy[0][0].shape
+    stated = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    assert heads != stated or width != config.head_dim
     assert_close(run.decode(from_legacy(legacy, config), 5), run.cacheless(5), rtol=0, atol=1e-4)
+    with pytest.raises(OutsanValueError, match=f"the config gives {heads} heads"):
+        from_legacy(each(lambda t: t.repeat(1, 3, 1, 1))(legacy), config)
+    with pytest.raises(OutsanValueError, match=r"has a value of shape .* heads are \d+ wide"):
+        from_legacy([(key, value[..., :3], *cross) for key, value, *cross in legacy], config)
 
 
 def with_attention_changed(legacy, change):
@@ -130,20 +143,34 @@ def with_attention_changed(legacy, change):
 
 
 # One kind per model. Those with their own layout have no dimension for the heads.
-@pytest.mark.parametrize(
-    "kind", {kind.model_type: kind for kind in KINDS[::-1] if kind.name != "own layout"}.values(), ids=label
-)
-def test_wrong_heads_raise_by_the_models_first_step(kind):
-    run = kind.run()
+WITH_HEADS = list({kind.model_type: kind for kind in KINDS[::-1] if kind.name != "own layout"}.values())
+
+
+def with_wrong_heads(kind, run):
     legacy = to_legacy(kind.cache(run, 5))
     changes = [lambda t: t[:, :1], lambda t: t.repeat(1, 2, 1, 1), lambda t: t[..., :1]]
     wrong = [with_attention_changed(legacy, change) for change in changes]
     wrong = [one for one in wrong if [t.shape for t in flatten(one)] != [t.shape for t in flatten(legacy)]]
     if not wrong:
         pytest.skip("this model has no attention")
-    for one in wrong:
+    return wrong
+
+
+@pytest.mark.parametrize("kind", WITH_HEADS, ids=label)
+def test_wrong_heads_raise_by_the_models_first_step(kind):
+    run = kind.run()
+    for one in with_wrong_heads(kind, run):
         with pytest.raises((OutsanValueError, RuntimeError), match=r"heads|[Ss]ize|shape"):
             run.step(from_legacy(one, run.model.config, length=5, max_length=12), 5)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("kind", WITH_HEADS, ids=label)
+def test_wrong_heads_raise_in_from_legacy(kind):
+    run = kind.run()
+    for one in with_wrong_heads(kind, run):
+        with pytest.raises(OutsanValueError, match="head"):
+            from_legacy(one, run.model.config, length=5, max_length=12)
 
 
 def test_a_single_cross_attention_head_is_not_broadcast():

@@ -61,6 +61,11 @@ def tensors_in(part: Any) -> list[torch.Tensor]:
     return [part] if isinstance(part, torch.Tensor) else []
 
 
+def compiling() -> bool:
+    """Whether torch.compile or torch.export is tracing this call. torch 2.2 cannot say."""
+    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+
+
 @contextmanager
 def outside_inference_mode() -> Iterator[None]:
     """Create tensors that can be written in place later, which inference tensors cannot."""

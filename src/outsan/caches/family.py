@@ -26,6 +26,7 @@ class Family:
 
     def __init__(self, config: Any) -> None:
         self.config = decoder_config(config)
+        self._whole = config
         self._outer = _modeling_module(config)
         self._module = _modeling_module(self.config) or self._outer
         self._names: dict[str, Any] = vars(self._module) if self._module else {}
@@ -33,6 +34,25 @@ class Family:
     @property
     def is_remote(self) -> bool:
         return self._module is not None and not self._module.__name__.startswith("transformers.")
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the model is certain to be transformers' own. Remote code may reuse a built-in config."""
+        remote = getattr(self._whole, "auto_map", None) or {}
+        # Remote code that has its own config class was not loaded if this config is of a built-in one.
+        unused = not remote or "AutoConfig" in remote
+        return unused and type(self._whole).__module__.startswith("transformers.")
+
+    @property
+    def model_classes(self) -> list[Any]:
+        """The models of transformers itself that are built from the decoder's config, simplest first."""
+        return [
+            value
+            for value in self._names.values()
+            if isinstance(value, type)
+            and value.__module__.startswith("transformers.models.")
+            and getattr(value, "config_class", None) is type(self.config)
+        ]
 
     @property
     def local_class(self) -> type | None:

@@ -20,34 +20,34 @@ def misfit(index: int, found: str, expected: str) -> OutsanValueError:
     )
 
 
-def _setting(config: Any, *names: str) -> Any:
+def setting(config: Any, *names: str) -> Any:
     """The first of `names` that is set."""
     return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
 
 
 def layer_kinds(config: Any) -> list[str]:
     """The kind of each layer, in the terms of `config.layer_types`, which older configs lack."""
-    kinds = _setting(config, "layer_types", "layers_block_type")
+    kinds = setting(config, "layer_types", "layers_block_type")
     if kinds:
         return list(kinds)
-    count = _setting(config, "decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers")
+    count = setting(config, "decoder_layers", "num_decoder_layers", "num_hidden_layers", "num_layers")
     if count is None:
         raise OutsanValueError(
             f"{type(config).__name__} does not say how many layers the model has. Pass its decoder's config."
         )
     if hasattr(config, "state_size") or hasattr(config, "qk_dim_factor"):
         return ["mamba"] * count
-    if _setting(config, "attention_chunk_size"):
+    if setting(config, "attention_chunk_size"):
         return ["chunked_attention" if local else "full_attention" for local in config.no_rope_layers]
-    if not _setting(config, "sliding_window") or _setting(config, "use_sliding_window") is False:
+    if not setting(config, "sliding_window") or setting(config, "use_sliding_window") is False:
         return ["full_attention"] * count
     # Every so many layers of a hybrid model attend to everything. Gemma2 has no setting for it.
-    hybrid = _setting(config, "cache_implementation") == "hybrid"
-    period = _setting(config, "sliding_window_pattern") or (2 if hybrid else count + 1)
+    hybrid = setting(config, "cache_implementation") == "hybrid"
+    period = setting(config, "sliding_window_pattern") or (2 if hybrid else count + 1)
     return ["sliding_attention" if (index + 1) % period else "full_attention" for index in range(count)]
 
 
-def _layer_config(config: Any, index: int) -> Any:
+def layer_config(config: Any, index: int) -> Any:
     # On 5.27 a setting can differ between layers, and then cannot be read from the config itself.
     per_layer = getattr(config, "per_layer_config", None)
     return per_layer[index] if per_layer and index < len(per_layer) else config
@@ -56,7 +56,7 @@ def _layer_config(config: Any, index: int) -> Any:
 def window(config: Any, kind: str, index: int) -> int | None:
     """How many tokens a layer attends to, the current one included, if that is limited."""
     if "sliding" in kind or "compressed" in kind:
-        return _setting(_layer_config(config, index), "sliding_window")  # type: ignore[no-any-return]
+        return setting(layer_config(config, index), "sliding_window")  # type: ignore[no-any-return]
     if "chunked" in kind:
         return int(config.attention_chunk_size)
     return None
@@ -73,8 +73,8 @@ def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
         return layers
 
     rows = tensors_in(layers)[0].shape[0]  # Unlike `len`, this leaves a symbolic size symbolic.
-    shared = len(kinds) - (_setting(config, "num_kv_shared_layers") or 0)
-    sharing = _setting(config, "kv_sharing_modes") or [None] * len(kinds)
+    shared = len(kinds) - (setting(config, "num_kv_shared_layers") or 0)
+    sharing = setting(config, "kv_sharing_modes") or [None] * len(kinds)
     for index, (parts, kind) in enumerate(zip(layers, kinds, strict=True)):
         optional = index >= shared or sharing[index] == "reuse" or index in image_layers(config)
         _check_kind(index, parts, kind, optional or kind in _STATELESS_KINDS)
@@ -89,7 +89,7 @@ def check_layers(layers: list[Parts], config: Any) -> list[Parts]:
 
 def image_layers(config: Any) -> list[int]:
     """Mllama's cross-attention layers, which cache the keys of the image, if any, and not of the tokens."""
-    return list(_setting(config, "cross_attention_layers") or ())
+    return list(setting(config, "cross_attention_layers") or ())
 
 
 def _check_kind(index: int, parts: Parts, kind: str, optional: bool) -> None:
@@ -107,7 +107,7 @@ def _check_kind(index: int, parts: Parts, kind: str, optional: bool) -> None:
 
 def _check_recurrence(index: int, parts: Parts, kind: str, config: Any) -> None:
     """A model would silently use zeros for a missing state, and accept a convolution state of any size."""
-    kernel = _setting(config, "conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim")
+    kernel = setting(config, "conv_kernel", "mamba_d_conv", "linear_conv_kernel_dim")
     if kernel is None or kind == "conv" or not ("conv" in parts or "state" in parts):
         return
     if not ("conv" in parts and "state" in parts):
@@ -123,10 +123,6 @@ def _check_recurrence(index: int, parts: Parts, kind: str, config: Any) -> None:
 
 
 def _check_attention(index: int, parts: Parts) -> None:
-    """The number and width of the heads are left to the model, whose first step fails on wrong ones.
-
-    A config does not reliably give them: families name them differently, and some compute them in code.
-    """
     for names in (ATTENTION, CROSS_ATTENTION):
         key, value = (parts.get(name) for name in names)
         if key is None and value is None:

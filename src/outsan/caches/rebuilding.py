@@ -12,6 +12,7 @@ import torch
 from outsan.caches import entries, fit, storage, writers
 from outsan.caches.entries import ATTENTION, Parts
 from outsan.caches.family import Family
+from outsan.caches.heads import check_heads
 from outsan.caches.reading import read
 from outsan.errors import OutsanTypeError, OutsanValueError, UnsupportedCacheError
 
@@ -65,6 +66,7 @@ def from_legacy(
         return _in_own_layout(family, own)
     layers = [_parts(family, index, entry) for index, entry in enumerate(own)]
     layers = fit.check_layers(layers, family.config)
+    check_heads(layers, family)
     length = fit.tokens_seen(layers, family.config, length)
     if not any(layers):
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from outsan.paths import Keys, dotted, place
 from outsan.plain.describe import size
 from outsan.plain.nodes import Array
 from outsan.plain.tensors import lacks
-from outsan.plain.tree import CONTAINERS, Plain, entries
+from outsan.plain.tree import Plain, nodes
 
 # Except on CUDA, torch reports a failed allocation as a plain RuntimeError.
 _ALLOCATION_FAILED = re.compile(r"allocate|out of memory|Invalid buffer size|size calculation overflowed")
@@ -47,7 +46,7 @@ def too_large(value: Tensor | Array | range, cause: str, keys: Keys) -> Allocati
 
 def raise_if_explained(error: Exception, plain: Plain, device: torch.device | None) -> None:
     """Copying or moving `plain` failed with `error`. If the cause is known, raise an error that names it."""
-    tensors = list(_tensors(plain, ()))
+    tensors = [(keys, node) for keys, node in nodes(plain) if isinstance(node, Tensor)]
     if is_allocation_failure(error):
         keys, largest = max(tensors, key=lambda item: _nbytes(item[1]))
         raise too_large(largest, str(error), keys) from None
@@ -61,11 +60,3 @@ def raise_if_explained(error: Exception, plain: Plain, device: torch.device | No
 
 def _nbytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
-
-
-def _tensors(plain: Plain, keys: Keys) -> Iterator[tuple[Keys, Tensor]]:
-    if type(plain) in CONTAINERS:
-        for key, child in entries(plain):
-            yield from _tensors(child, (*keys, key))
-    else:
-        yield keys, plain

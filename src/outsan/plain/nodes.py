@@ -13,6 +13,7 @@ import torch
 
 from outsan import caches, registry
 from outsan.caches import CACHE_FIELD, CACHE_SPELLINGS
+from outsan.caches.entries import compiling
 from outsan.errors import UnsupportedValueError
 from outsan.paths import Keys, place
 
@@ -78,11 +79,6 @@ def unfold(value: Any) -> Any:
                 _unfolders.clear()
             _unfolders[cls] = unfolder
     return unfolder(value)
-
-
-def compiling() -> bool:
-    """Whether torch.compile or torch.export is tracing this call. torch 2.2 cannot say."""
-    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
 
 
 def _choose(cls: type) -> Callable[[Any], Any]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outsan.caches.entries import compiling
 from outsan.errors import OutsanValueError
-from outsan.plain.nodes import compiling
 
 Device = torch.device | str | int
 
