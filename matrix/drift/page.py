@@ -99,6 +99,8 @@ def page(versions):
         table("architecture|from|to|what changed, and by how much|first cause", rows("differs", change))
         or "None.",
         "## The checkpoint stops working",
+        "The batch is made for the older release, so an error may only ask for an input that the newer "
+        "processor adds.",
         table("architecture|from|to|what happens", rows("fails", failure)) or "None.",
         "## The architecture was removed",
         table("from|to|architectures", [[*pair, ", ".join(names)] for pair, names in removed.items()])
@@ -163,6 +165,11 @@ def left_out(found, pairs):
         for entry in found[old]:
             if entry.changed and not entry.is_confirmed:
                 groups["outsan found a change that the script did not confirm"].append(entry.folder.name)
+            elif entry.verdict == "failed control":
+                why = entry.control["reason"] or entry.control["differences"][0]["cause"]
+                groups[f"failed control: two loads on this release disagree, at {why}"].append(
+                    entry.folder.name
+                )
             elif entry.verdict == "unknown":
                 groups[entry.result["reason"]].append(entry.folder.name)
             elif entry.verdict != "same" and not entry.changed:

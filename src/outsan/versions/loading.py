@@ -19,7 +19,7 @@ class Loads:
     """What a script has loaded, in order. With `tiny`, its models are random twins and nothing was read."""
 
     def __init__(self, tiny: bool = False) -> None:
-        self._tiny = tiny
+        self.tiny = tiny
         self._loads: list[Load] = []
         # For each weight that is still alive, the number of its load and its names there.
         self._origins: Any = WeakIdKeyDictionary()
@@ -32,7 +32,7 @@ class Loads:
         with torch.random.fork_rng(devices=[]):
             model, loading_info = original(*args, output_loading_info=True, **kwargs)
         load = Load.of(model, loading_info)
-        if self._tiny:
+        if self.tiny:
             weights.redraw(model)
             load = dataclasses.replace(load, checksums={}, new=frozenset())
         for name, weight in weights.state(model).items():

@@ -91,10 +91,10 @@ class Runner:
 
     def _compare(self, choice: Choice) -> Result:
         result = self._work("compare", choice)
-        if result.verdict == "unknown":
-            return result
         if any(each.kind == "data" for each in result.differences):
             self._excuse_random_data(result)
+        if result.verdict == "unknown":
+            return result
         known = {each["code"] for each in self._baseline.findings if each["severity"] == "error"}
         new = [each for each in result.findings if each["severity"] == "error" and each["code"] not in known]
         if new and not result.reason:

@@ -157,6 +157,7 @@ def _adopt_weights(
     inner = _transformers_model(model)
     if left() and saved.exists():
         # from_pretrained knows how this release has renamed and fused the weights.
+        loads.tiny = False  # A saved twin is really read.
         try:
             converted = type(inner).from_pretrained(saved, config=copy.deepcopy(inner.config))
         except Exception as error:
