@@ -14,7 +14,8 @@ BY_EXAMPLE = re.compile(r"labels|.*\.(pooler_output|deepstack_features\.\d+)|ima
 # By model type, the values that have their examples along dimension 1.
 ALONG_ONE = {
     "gemma3n_text": r"hidden_states\.\d+",
-    **dict.fromkeys(["d_fine", "deimv2", "lw_detr", "rf_detr"], "intermediate_hidden_states"),
+    **dict.fromkeys(["d_fine", "deimv2"], "intermediate_hidden_states"),
+    **dict.fromkeys(["lw_detr", "rf_detr"], "intermediate_(hidden_states|reference_points)"),
 }
 
 
