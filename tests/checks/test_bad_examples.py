@@ -76,8 +76,9 @@ def test_each_kind_of_bad_row_is_listed_whole():
     build = classifier(data)
     report = outsan.rehearse(build)
     assert [finding.path for finding in report.findings] == ["train_dataset.300", "train_dataset.42"]
-    assert f"not in {sorted(long)}" in report.findings[0].fix
-    assert "not in [42, 43]" in report.findings[1].fix
+    assert "along with 4 more like it (999, 301, 0, 640)" in report.findings[0].message
+    assert f"not in {sorted([*long, 42, 43])}" in report.findings[0].fix
+    assert really(fixed(build, *report.findings)) is None
 
 
 @pytest.mark.newest

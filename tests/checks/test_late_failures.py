@@ -159,6 +159,30 @@ def test_every_independent_failure_is_found_in_one_go():
     assert really(fixed(build, *report.findings)) is None
 
 
+def refuse(*_):
+    raise KeyError("mine")
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("preprocess_logits_for_metrics", refuse),
+        ("compute_metrics", refuse),
+        ("compute_metrics", lambda _: None),
+    ],
+)
+def test_a_metric_that_only_its_author_can_fix(name, function):
+    def build(folder):
+        return run_of(folder, arguments=BEST | {"metric_for_best_model": "accuracy"}, **{name: function})
+
+    assert isinstance(really(build), Exception)
+    report = outsan.rehearse(build)
+    assert [(f.code, f.severity, f.path) for f in report.findings] == [("metrics-step", "error", name)]
+    assert "best-metric" in report.skipped
+    assert "resume" in report.tried
+
+
 def test_a_run_without_checkpoints_is_only_warned_of_its_final_save():
     report = outsan.rehearse(lambda folder: run_of(folder, Wrapper(), arguments={"save_strategy": "no"}))
     assert codes(report) == [("save-step", "warning")]

@@ -96,7 +96,14 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
+# On old releases, CI has time for the runs whose path through Trainer differs most.
+ON_EVERY_RELEASE = ("classification", "lora", "seq2seq", "stream", "several sets", "whole set", "patched")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in ON_EVERY_RELEASE else pytest.mark.newest) for name in SOUND],
+)
 def test_a_sound_run_has_no_finding(name):
     report = outsan.rehearse(SOUND[name])
     assert report.findings == (), report

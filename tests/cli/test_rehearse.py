@@ -173,7 +173,7 @@ def test_an_interrupted_rehearsal_leaves_nothing(rehearse, number):
 QLORA = """
     import peft
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        "llama-7b",
+        os.path.abspath("llama-7b"),  # PEFT 0.8 would take a bare name for a Hub id when it saves.
         quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True),
         attn_implementation="flash_attention_2",
         torch_dtype=torch.bfloat16,

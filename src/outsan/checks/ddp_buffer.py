@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -97,5 +98,6 @@ def _tolerated() -> bool:
         _assign_modules_buffers=lambda: None,
         _sync_module_buffers=lambda rank: buffer.add_(1),
     )
-    DistributedDataParallel._sync_buffers(ddp)  # type: ignore[no-untyped-call]
+    with suppress(AttributeError):  # A later torch, which needs more of the stand-in, tolerates it as well.
+        DistributedDataParallel._sync_buffers(ddp)  # type: ignore[no-untyped-call]
     return buffer._version == 0

@@ -134,11 +134,13 @@ def _train_on_cpu(note: Note, original: Any, args: Any) -> None:
     changes = {key: off for key, off in _GPU_TRAINING.items() if getattr(args, key, None)}
     for half, brain in (("fp16", "bf16"), ("fp16_full_eval", "bf16_full_eval")):
         if getattr(args, half) and not getattr(args, brain):
-            changes |= {half: False, brain: True}
+            note(f"{half}=True became {brain}=True.")
+            vars(args).update({half: False, brain: True})
     if _GPU_OPTIMIZERS.search(getattr(args.optim, "value", args.optim)):
         changes |= {"optim": "adamw_torch"} | ({"optim_args": None} if args.optim_args else {})
     if not args.use_cpu:
-        changes["use_cpu"] = True
+        note("Training ran on the CPU.")
+        args.use_cpu = True
     for key, value in changes.items():
         before = getattr(args, key)
         note(f"{key}={getattr(before, 'value', before)!r} became {value!r}.")

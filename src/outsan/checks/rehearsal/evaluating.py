@@ -10,8 +10,8 @@ from typing import Any
 
 from outsan.checks.rehearsal import best_metric, missing_loss
 from outsan.checks.rehearsal.attempt import Attempt, in_doubt
-from outsan.checks.rehearsal.examples import Source
 from outsan.checks.rehearsal.metrics import Metrics
+from outsan.checks.rehearsal.sources import Source
 from outsan.checks.report import Finding
 from outsan.checks.trial.failure import Failure
 from outsan.checks.trial.sandbox import forget_loaders
@@ -121,7 +121,8 @@ class Evaluating:
         try:
             metrics = evaluate()
         except Exception as error:
-            self._attempt.fail("eval-step", "Evaluation fails", Failure.of(error))
+            if "metrics-step" not in (failure := Failure.of(error)).stages:
+                self._attempt.fail("eval-step", "Evaluation fails", failure)
         finally:
             found, findings[start:], self._running = findings[start:], [], False
         return metrics, found

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from outsan.checks.rehearsal.attempt import Attempt
-from outsan.checks.trial.failure import Failure
+from outsan.checks.trial.failure import Failure, staged
 from outsan.checks.wording import paste
 
 CODE = "metrics-step"
@@ -34,12 +35,16 @@ class Metrics:
         self.fixed: set[str] = set()
         self.broken = False
         for name in (METRICS, PREPROCESS):
-            attempt.guard(attempt.trainer, name, partial(self._call, name))
+            attempt.guard(attempt.trainer, name, partial(staged, CODE, self._call, name))
 
     def _call(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._attempt.results.tried.update(["metrics"] * (name == METRICS))
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            # Under `batch_eval_metrics`, only the last call has to return anything.
+            if name == METRICS and kwargs.get("compute_result", True) and not isinstance(result, Mapping):
+                raise TypeError(f"it returns {type(result).__name__}, and Trainer needs a dict of metrics")
+            return result
         except Exception as error:
             failure = Failure.of(error)
             fixes = _metric_fixes(self._attempt.trainer) if name == METRICS else [_FIRST_LOGITS]
@@ -50,18 +55,19 @@ class Metrics:
                     result = getattr(holder, name)(*args, **kwargs)
                 except Exception:
                     continue
-                self._attempt.fail(CODE, f"{name} raises", failure, fix, name)
+                if result is None and kwargs.get("compute_result", True):
+                    continue
+                self._attempt.fail(CODE, f"{name} fails", failure, fix, name)
                 self.fixed.add(name)
                 return result
-            if "nan" in failure.text.lower().split() and self._attempt.failed("non-finite-loss"):
+            if re.search(r"\bnan\b", failure.text.lower()) and self._attempt.failed("non-finite-loss"):
                 self._attempt.results.skipped[CODE] = "the predictions are not finite"
             else:
-                self._attempt.fail(CODE, f"{name} raises", failure, path=name)
+                self._attempt.fail(CODE, f"{name} fails", failure, path=name)
             if name == METRICS:
                 self.broken = True
                 return {}
-            self._attempt.known.add(failure.gist)  # There is nothing to go on with, so evaluation ends here.
-            raise
+            raise  # There is nothing to go on with, so evaluation ends here.
 
 
 def _metric_fixes(trainer: Any) -> Iterator[str]:
@@ -75,21 +81,17 @@ def _metric_fixes(trainer: Any) -> Iterator[str]:
         (token for holder in holders if type(token := getattr(holder, "pad_token_id", None)) is int), 0
     )
     first = "predictions = predictions[0] if isinstance(predictions, tuple) else predictions  # The logits."
-    unmask = (
-        f"predictions, labels = (each + (each == -100) * (100 + {pad}) for each in (predictions, labels))"
-    )
-    for edits in (
-        [first],
-        [f"# Tokenizers cannot decode -100. The padding token is {pad}.", unmask],
-        [first, unmask],
-    ):
+    unmask = f"predictions, labels = (numpy.where(ids == -100, {pad}, ids) for ids in (predictions, labels))"
+    for edits in ([first], [unmask], [first, unmask]):
         lines = [
             "predictions, labels = evaluation.predictions, evaluation.label_ids",
             *edits,
             "return original(type(evaluation)(predictions, labels), **options)",
         ]
         yield (
-            "def compute_metrics(evaluation, original=trainer.compute_metrics, **options):\n"
+            f"# A tokenizer cannot decode -100. Its padding token is {pad}.\nimport numpy\n"
+            * (unmask in edits)
+            + "def compute_metrics(evaluation, original=trainer.compute_metrics, **options):\n"
             + "".join(f"    {line}\n" for line in lines)
             + "trainer.compute_metrics = compute_metrics"
         )

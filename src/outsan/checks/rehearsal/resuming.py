@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from outsan.checks.report import Finding, Skipped
-from outsan.checks.trial.batches import same
+from outsan.checks.trial.batches import same_tensors
 from outsan.checks.trial.failure import Failure
 from outsan.checks.trial.leaves import leaves, tensors
 
 CODE = "resume-differs"
 _SAMPLED = 1024
+_WHOLE_STATE = "# Make its state_dict and load_state_dict cover all of its state."
 _NUMPY_GLOBALS = (
     "# This transformers saves NumPy's random state in a form that torch 2.6 and later refuse to load.\n"
     "import numpy, torch\n"
@@ -56,36 +57,27 @@ def _sampled(named: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 def find(before: Snapshot, after: Snapshot, same_data: bool) -> Iterator[Finding]:
     """`same_data` says whether the two steps ought to have the same batch."""
 
-    def finding(path: str, difference: str, fix: str) -> Finding:
-        return Finding(CODE, "warning", path, f"After a resume, {difference} in the uninterrupted run.", fix)
+    def finding(path: str, what: str, fix: str) -> Finding:
+        return Finding(
+            CODE, "warning", path, f"After a resume, {what} differs from the uninterrupted run's.", fix
+        )
 
     if name := _first_difference(before.weights, after.weights):
         fix = "# The checkpoint lacks this weight. Add it to modules_to_save, or seed before it is made."
-        yield finding(name, f"{name} has other values than", fix)
+        yield finding(name, "this weight", fix)
     elif name := _first_difference(before.optimizer, after.optimizer):
-        fix = "# Make the optimizer's state_dict and load_state_dict cover all of its state."
-        yield finding("optimizer", f"the optimizer has another {name} than", fix)
-    elif not torch.allclose(
-        torch.tensor(before.rates).sum(), torch.tensor(after.rates).sum(), rtol=1e-4, atol=0
-    ):
-        fix = "# Make the scheduler's state_dict and load_state_dict cover all of its state."
-        yield finding(
-            "lr_scheduler", f"the learning rate is {after.rates[0]:g}, and {before.rates[0]:g}", fix
-        )
-    elif before.batch.keys() != after.batch.keys() or not all(
-        same(t, after.batch[k]) for k, t in before.batch.items()
-    ):
+        yield finding("optimizer", f"the optimizer's state at {name}", _WHOLE_STATE)
+    elif not math.isclose(sum(before.rates), sum(after.rates), rel_tol=1e-4):
+        rates = f"{after.rates[0]:g} in place of {before.rates[0]:g}"
+        yield finding("lr_scheduler", f"the learning rate ({rates})", _WHOLE_STATE)
+    elif not same_tensors(before.batch, after.batch):
         if not same_data:
-            raise Skipped(
-                "the weights and the optimizer agree; the loss is not compared, as the batches are random"
-            )
-        fix = "# Give each shuffle and split of the data a seed. On transformers 4.x, also set data_seed."
-        yield finding("train_dataset", "the next batch is another than", fix)
+            raise Skipped("the weights and optimizer agree; the batches vary, so the loss was not compared")
+        yield finding("train_dataset", "the next batch", "# Give each shuffle and split of the data a seed.")
     elif abs(after.loss - before.loss) > 1e-4 * abs(before.loss):
         fix = "# Keep whatever the loss depends on, such as a counter, in a buffer, so that it is saved."
-        yield finding(
-            "", f"the same weights and batch give a loss of {after.loss:.6g}, and {before.loss:.6g}", fix
-        )
+        losses = f"{after.loss:.6g} in place of {before.loss:.6g}"
+        yield finding("", f"the loss of the same weights and batch ({losses})", fix)
 
 
 def _first_difference(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> str | None:

@@ -17,8 +17,8 @@ from outsan.checks import accumulation_scale, generate_step
 from outsan.checks.isolation import isolated
 from outsan.checks.rehearsal import resuming
 from outsan.checks.rehearsal.attempt import Attempt
+from outsan.checks.rehearsal.bad_example import Examples, examine
 from outsan.checks.rehearsal.evaluating import Evaluating
-from outsan.checks.rehearsal.examples import Examples, examine
 from outsan.checks.rehearsal.resuming import Snapshot
 from outsan.checks.rehearsal.saving import Saving
 from outsan.checks.rehearsal.training import ShortRun

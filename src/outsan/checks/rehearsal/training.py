@@ -18,6 +18,7 @@ from outsan.checks.rehearsal.resuming import Snapshot, fix_for
 from outsan.checks.report import Finding
 from outsan.checks.trial.failure import Failure, staged
 from outsan.checks.trial.outcome import observe
+from outsan.checks.trial.restore import same_random_state
 
 STEPS = 3
 # Of the batches that accumulate into one step. More would only repeat the same code.
@@ -53,7 +54,8 @@ class ShortRun:
         attempt = self._attempt
         try:
             self._optimizing = False
-            train()
+            with same_random_state():  # A second try then draws the batches that the resumed run will.
+                train()
             return
         except Exception as error:
             failure = Failure.of(error)

@@ -119,9 +119,13 @@ def copied(batch: Batch, changed: dict[str, Place]) -> Iterator[Any]:
         callers.clear()  # It includes this frame, and that cycle would keep every caller's tensors alive.
         for path, original in originals.items():
             clone = clones[id(original)]
-            if id(clone) in places and not same(original, clone):
+            if id(clone) in places and not _same(original, clone):
                 changed.setdefault(path, places[id(clone)])
 
 
-def same(one: torch.Tensor, other: torch.Tensor) -> bool:
+def same_tensors(one: Mapping[str, torch.Tensor], other: Mapping[str, torch.Tensor]) -> bool:
+    return one.keys() == other.keys() and all(_same(one[path], other[path]) for path in one)
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.shape == other.shape and bool(((one == other) | (one.isnan() & other.isnan())).all())
