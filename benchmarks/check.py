@@ -38,7 +38,7 @@ class Clock(transformers.TrainerCallback):
         self.times = []
 
     def on_step_end(self, *args, **kwargs):
-        self.times.append(time.perf_counter())
+        self.times.append(time.process_time())
 
 
 def main():
@@ -62,9 +62,9 @@ def main():
         # The checks go first, so that they pay for every import and cold cache.
         for size in (100, 100_000_000):
             trainer = trainer_on(size, folder)
-            start = time.perf_counter()
+            start = time.process_time()
             report = outsan.check(trainer)
-            seconds[size] = time.perf_counter() - start
+            seconds[size] = time.process_time() - start
             if report.skipped:
                 sys.exit(f"Not every check ran:\n{report}")
         trainer, clock = trainer_on(100, folder), Clock()

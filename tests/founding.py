@@ -1,4 +1,4 @@
-"""Unpatched trainers for the reported failures A, B and C. Each needs a version that has its model."""
+"""Unpatched trainers for three publicly reported failures. Each needs a version that has its model."""
 
 import peft
 import torch
