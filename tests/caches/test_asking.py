@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from outsan.caches import from_legacy, heads, to_legacy
 from outsan.errors import OutsanValueError
+from tests.caches.kinds import require
 
 
 def legacy_of(count, hidden_size=32):
@@ -99,3 +100,10 @@ def test_no_model_is_asked_under_export(config, strict, monkeypatch):
     legacy = tuple((key.clone(), value.clone()) for key, value in legacy_of(1))
     exported = torch.export.export(RoundTrip(), (legacy,), strict=strict)
     torch.testing.assert_close(exported.module()(legacy), legacy)
+
+
+def test_a_type_that_borrows_its_model_is_asked():
+    require("internlm3" in transformers.CONFIG_MAPPING)
+    config = transformers.CONFIG_MAPPING["internlm3"](num_hidden_layers=2, num_key_value_heads=2)
+    with pytest.raises(OutsanValueError, match="the config gives 2 heads"):
+        from_legacy(legacy_of(4), config)

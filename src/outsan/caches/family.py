@@ -46,13 +46,13 @@ class Family:
     @property
     def model_classes(self) -> list[Any]:
         """The models of transformers itself that are built from the decoder's config, simplest first."""
-        return [
-            value
-            for value in self._names.values()
-            if isinstance(value, type)
-            and value.__module__.startswith("transformers.models.")
-            and getattr(value, "config_class", None) is type(self.config)
-        ]
+        from transformers import MODEL_MAPPING
+
+        classes = [value for value in self._names.values() if isinstance(value, type)]
+        own = [cls for cls in classes if getattr(cls, "config_class", None) is type(self.config)]
+        # On 5.27 some types have only a config, and borrow the model of another type.
+        found = own or [MODEL_MAPPING.get(type(self.config), None)]
+        return [cls for cls in found if isinstance(cls, type) and cls.__module__.startswith("transformers.")]
 
     @property
     def local_class(self) -> type | None:
