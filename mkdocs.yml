@@ -8,7 +8,10 @@ nav:
   - predictions.md
   - collecting.md
   - gate.md
+  - rehearse.md
   - findings.md
+  - matrix.md
+  - drift.md
   - libraries.md
   - testing.md
   - support.md
