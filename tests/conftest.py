@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -38,3 +39,11 @@ def pytest_sessionfinish():
 def _fresh_accelerate():
     yield
     ranks.forget_accelerate()
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each `train()` collects cycles, and walking all that is imported would take most of a test's time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

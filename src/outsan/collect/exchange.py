@@ -67,10 +67,9 @@ def join(
     store, own = stores[0], indices[ranks.rank]
     with torch.inference_mode(False), ExitStack() as cleanup:
         allocate = partial(_allocate, store, plan, own, consume, cleanup)
-        # Only a large or spilled result can fail on one rank alone, and is worth an exchange.
-        targets, file = (
-            ranks.run(allocate) if any(spills) or offsets(plan.specs)[-1] >= _LARGE else allocate()
-        )
+        # Only a large or spilled result is likely to fail on one rank alone. `gather` joins just one batch.
+        large = store.device is not None and offsets(plan.specs)[-1] >= _LARGE
+        targets, file = ranks.run(allocate) if large or any(spills) else allocate()
         pairs = zip(plan.paths, plan.specs, strict=True)
         joining = Join(plan, targets, [pad_for(*pair) if pad_for else store.pad for pair in pairs])
         for turn, rounds in enumerate(zip_longest(*map(_rounds, by_rank), fillvalue=range(0))):

@@ -161,7 +161,10 @@ def _memory_file(nbytes: int) -> IO[bytes]:
 
 def to_host(tensors: list[Tensor]) -> list[Tensor]:
     """`tensors` on the CPU, waiting once per CUDA device instead of once per tensor."""
-    if all([tensor.is_cpu for tensor in tensors]):  # noqa: C419
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            break
+    else:
         return tensors
     moved = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:

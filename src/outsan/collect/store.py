@@ -28,9 +28,8 @@ def device_for(device: torch.device, dtype: torch.dtype) -> torch.device:
     return CPU if lacks(device, dtype) else device
 
 
-class _InBlock(NamedTuple):
-    block: Block
-    offset: int
+# A block, and where in it the data starts. A named tuple takes longer to make than a small batch to copy.
+_InBlock = tuple[Block, int]
 
 
 class _InResult(NamedTuple):
@@ -113,29 +112,25 @@ class Store:
             )
             return [each[None] for each in (tensors if self.device is None else moved)]
         block, offset = self._arena.reserve(starts[-1])
-        for tensor, start in zip(to_host(tensors), starts, strict=False):
-            block.write(offset + start, tensor)
-        return _InBlock(block, offset)
+        for number, tensor in enumerate(to_host(tensors)):
+            block.write(offset + starts[number], tensor)
+        return block, offset
 
     def _continues(self, nbytes: int, data: object) -> bool:
         """Whether `data` lies right after the last record, which has `nbytes`, and that is still small."""
         last = self._data[len(self.records) - 1]
-        return (
-            type(last) is _InBlock and nbytes < _SHARED_BYTES and data == (last.block, last.offset + nbytes)
-        )
+        return type(last) is tuple and nbytes < _SHARED_BYTES and data == (last[0], last[1] + nbytes)
 
     def load(self, index: int) -> list[Tensor]:
         """The tensors of a record, each with its batches stacked along a new first dimension."""
         record, data = self.records[index], self._data[index]
         specs, starts = record.layout.specs, self._offsets[record.layout]
-        if isinstance(data, _InBlock):
-            pairs = zip(starts, specs, strict=False)
-            return [
-                data.block.view(data.offset + start, spec, record.count, starts[-1]) for start, spec in pairs
-            ]
         if isinstance(data, _InResult):
             return [data.join.take(data.record, number) for number in range(len(specs))]
-        return data
+        if isinstance(data, list):
+            return data
+        (block, offset), pairs = data, zip(starts, specs, strict=False)
+        return [block.view(offset + start, spec, record.count, starts[-1]) for start, spec in pairs]
 
     def release(self, index: int, copy: tuple[Join, int] | None) -> None:
         """Let go of a record's data. It is read from its `copy` in a result from now on, or never again."""
