@@ -112,7 +112,13 @@ def _inputs(decoder: Any, family: Family) -> Iterator[dict[str, Any]]:
 def _unnoticed() -> Iterator[None]:
     """Keep the model from warning, logging or advancing the random state."""
     disabled = logging.root.manager.disable
-    with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
+    # In inference mode, the fake tensors of torch 2.2 fail.
+    with (
+        warnings.catch_warnings(),
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         warnings.simplefilter("ignore")
         logging.disable()
         try:

@@ -54,7 +54,7 @@ def observe(
         if gradient is not None:
             values = gradient.coalesce().values() if gradient.is_sparse else gradient
             wide = torch.promote_types(values.dtype, torch.float32)
-            norms.append((name, torch.linalg.vector_norm(values.detach(), dtype=wide)))
+            norms.append((name, torch.linalg.vector_norm(values, dtype=wide).detach()))
 
     named = [t for path, t in tensors(inputs).items() if path.partition(".")[0] in {"labels", *label_names}]
     labels = sum(int((tensor != IGNORED).sum()) for tensor in named) if named else None
