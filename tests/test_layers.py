@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
-LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "predictions", "testing", "checks"]
-LAYERS += ["versions", "__init__", "cli", "pytest_plugin", "__main__"]
+LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "predictions"]
+LAYERS += ["testing", "checks", "versions", "__init__", "cli", "pytest_plugin", "__main__"]
 
 
 def imports(nodes):
