@@ -37,6 +37,7 @@ def collect_own(batches, owners, indices, spill):
     return collector.gather()
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("size", [2, 3])
 class TestProperties:
     @settings(max_examples=30, phases=NO_SHRINKING)

@@ -18,6 +18,9 @@ Value = TypeVar("Value")
 # `dist.all_gather_object` always takes two collectives. A message of up to this size takes one here.
 _FIRST_BYTES = 4 << 10
 _HEADER = 8
+# If gloo's thread is the last to hold a collective, it needs the GIL to free the tensors. If the program
+# ends right after an exchange, asking for the GIL aborts it. So the latest small one is held here.
+_latest_work: list[object] = []
 
 
 class _Failure(NamedTuple):
@@ -112,7 +115,11 @@ class Ranks:
         received = bytearray(length * self.size)
         host = torch.frombuffer(received, dtype=torch.uint8)
         gathered = host.to(self.device)
-        dist.all_gather(list(gathered.chunk(self.size)), own.to(self.device), group=self._group)
+        parts = list(gathered.chunk(self.size))
+        work = dist.all_gather(parts, own.to(self.device), group=self._group, async_op=True)
+        work.wait()
+        if gathered.is_cpu and length == _FIRST_BYTES:
+            _latest_work[:] = [work]
         host.copy_(gathered)
         return [memoryview(received)[start : start + length] for start in range(0, len(received), length)]
 
