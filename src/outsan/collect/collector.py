@@ -89,11 +89,8 @@ class Collector:
         return self._join(Ranks.of(group))
 
     def _join(self, ranks: Ranks) -> Plain:
-        def name(record: BatchRecord) -> str:
-            return f"batch {record.number}" + (f" of rank {record.rank}" if ranks.size > 1 else "")
-
         def plan_for(records: list[BatchRecord]) -> Plan:
-            plan = Plan(records, name)
+            plan = Plan(records, lambda record: record.name(ranks.size))
             for keys in plan.uneven:
                 message = (
                     f"At {place(keys)}, the number of rows per example differs between batches, and each "
@@ -126,7 +123,7 @@ def gather(
 
 
 def _check(kinds: dict[object, BatchRecord], record: BatchRecord) -> None:
-    Plan([*kinds.values(), record], lambda each: f"batch {each.number}")
+    Plan([*kinds.values(), record], lambda each: each.name(1))
     specs = (record.layout.specs[leaf] for leaf in leaves(record.layout.skeleton) if type(leaf) is int)
     kinds.setdefault(tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in specs), record)
 

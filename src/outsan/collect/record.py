@@ -67,6 +67,15 @@ class BatchRecord:
     count: int = 1
     rank: int = 0
 
+    def name(self, ranks: int) -> str:
+        """What a message calls this batch, in a join of so many `ranks`."""
+        return f"batch {self.number}" + (f" of rank {self.rank}" if ranks > 1 else "")
+
+
+def dataset_positions(positions: Iterable[int]) -> list[int]:
+    """Where each example is in the dataset, fillers too: a filler from position `p` is written `~p`."""
+    return [max(position, ~position) for position in positions]
+
 
 def flatten(plain: Plain, lists: Collection[Keys] = ()) -> tuple[Any, list[Tensor]]:
     """The skeleton and the tensors of a batch. `lists` are the keys of its per-example lists."""

@@ -106,11 +106,10 @@ class Store:
             self.records.append(BatchRecord(layout, kept, following if number is None else number))
 
     def _copy(self, tensors: list[Tensor], starts: list[int]) -> _InBlock | list[Tensor]:
+        if self.device is None:
+            return [each[None] for each in tensors]
         if not self.on_host:
-            moved = (
-                each.to(device_for(self.device, each.dtype), copy=True) for each in tensors if self.device
-            )
-            return [each[None] for each in (tensors if self.device is None else moved)]
+            return [each.to(device_for(self.device, each.dtype), copy=True)[None] for each in tensors]
         block, offset = self._arena.reserve(starts[-1])
         for number, tensor in enumerate(to_host(tensors)):
             block.write(offset + starts[number], tensor)

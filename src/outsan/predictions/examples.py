@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from outsan.collect.record import dataset_positions
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.training.loader import fetch
 from outsan.training.step import main_input
@@ -79,9 +80,7 @@ class Examples:
         elif wanted:
             self._check(wanted[0])
             steps = range(0, len(wanted), size)
-            own = (
-                [max(at, ~at) for at in _deal(wanted[start : start + size], shards)[shard]] for start in steps
-            )
+            own = (dataset_positions(_deal(wanted[start : start + size], shards)[shard]) for start in steps)
             loader = DataLoader(
                 self._inputs,
                 batch_sampler=list(own),
@@ -93,13 +92,11 @@ class Examples:
                 yield _deal(wanted[start : start + size], shards), inputs
 
     def collate(self, positions: Sequence[int]) -> Any:
-        return _collate(self._collator, self._hidden, fetch(self._inputs, [max(at, ~at) for at in positions]))
+        return _collate(self._collator, self._hidden, fetch(self._inputs, dataset_positions(positions)))
 
     def columns(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         """The requested columns of some examples. One that an example does not have is left out."""
-        examples = (
-            fetch(self._raw, [max(at, ~at) for at in positions]) if self._columns else [{}] * len(positions)
-        )
+        examples = fetch(self._raw, dataset_positions(positions)) if self._columns else [{}] * len(positions)
         return [{name: each[key] for name, key in self._columns.items() if key in each} for each in examples]
 
     def _check(self, position: int) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from outsan.collect.plan import Split
-from outsan.collect.record import BatchRecord, Layout, flatten, specs_of
+from outsan.collect.record import BatchRecord, Layout, dataset_positions, flatten, specs_of
 from outsan.errors import OutsanValueError
 from outsan.paths import Keys, dotted
 from outsan.plain.tree import CONTAINERS, Plain, entries, nodes, refill
@@ -21,11 +21,8 @@ from outsan.predictions.generated import PER_TOKEN, Generated
 from outsan.predictions.padding import Rule
 from outsan.predictions.steps import KeepingStep
 from outsan.training import cleaning
-from outsan.training.measuring import Measurements
+from outsan.training.measuring import CONFIRMED, Measurements
 from outsan.training.runner import Batch, Runner
-
-# Values with several rows per example are measured again until about this many examples have agreed.
-_CONFIRMED = 16
 
 
 class Splitter:
@@ -67,7 +64,7 @@ class Splitter:
             step = cast(KeepingStep, batch.step)
             self._by_path = step.by_path
             skeleton, tensors = flatten(self._values(batch))
-            real = array("q", (max(at, ~at) for at in positions))
+            real = array("q", dataset_positions(positions))
             record = BatchRecord(
                 Layout(skeleton, specs_of(tensors), len(real)), real, self._steps, 1, ranks.rank
             )
@@ -112,7 +109,7 @@ class Splitter:
         new = [
             record for record in records if not self._known.issuperset(self._slots(record.layout.skeleton))
         ]
-        if new or self._run < _CONFIRMED:
+        if new or self._run < CONFIRMED:
             self._splits |= self._measurements.splits(records, dividing=True)
         for record in new:
             if not self._known.issuperset(slots := self._slots(record.layout.skeleton)):
@@ -142,8 +139,12 @@ class Splitter:
 
     def _slots(self, tree: Plain) -> list[Keys]:
         """The keys of the per-example lists in `tree`, and of the leaves outside those."""
-        outside = ((keys, node) for keys, node in nodes(tree) if not self._is_listed(keys[:-1]))
-        return [keys for keys, node in outside if self._is_listed(keys) or type(node) not in CONTAINERS]
+        outside = ((keys, node) for keys, node in nodes(tree) if not self._measurements.is_listed(keys[:-1]))
+        return [
+            keys
+            for keys, node in outside
+            if self._measurements.is_listed(keys) or type(node) not in CONTAINERS
+        ]
 
     def _masks(self, batch: Batch, examples: int) -> dict[str, Tensor]:
         found = padding.masks(batch.inputs, self._encoder_decoder)
@@ -198,7 +199,7 @@ class Splitter:
                         known, tensor = generated.cut(keys, tensor, slot, own.get("input"))
                     else:
                         known, tensor = (
-                            self._is_listed(keys) or rule.explains(tensor, own),
+                            self._measurements.is_listed(keys) or rule.explains(tensor, own),
                             rule.cut(tensor, own),
                         )
                     if not known and examples > 1:
@@ -210,13 +211,10 @@ class Splitter:
                 example = {"loss": (total / count).float(), "label_count": count} | example
             yield example
 
-    def _is_listed(self, keys: Keys) -> bool:
-        return any(self._measurements.lists.get(keys[:depth]) for depth in range(len(keys) + 1))
-
     def _without_batch(self, keys: Keys, tensor: Tensor, rule: Rule, stacked: bool) -> Plain:
         if stacked and keys not in PER_TOKEN:
             return tuple(each.squeeze(0) for each in tensor.unbind(1))
-        split = None if self._is_listed(keys) else self._splits.get(keys)
+        split = None if self._measurements.is_listed(keys) else self._splits.get(keys)
         return tensor if split is None or split.dim in rule.follows else tensor.squeeze(split.dim)
 
     def _named(self, values: Plain) -> dict[str, Any]:

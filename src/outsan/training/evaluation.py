@@ -13,7 +13,7 @@ from torch import Tensor
 from outsan.collect.dtypes import NUMPY_FLOATS
 from outsan.collect.exchange import join
 from outsan.collect.plan import Plan
-from outsan.collect.record import BatchRecord, Spec
+from outsan.collect.record import BatchRecord, Spec, dataset_positions
 from outsan.collect.store import Store, device_for
 from outsan.errors import OutsanValueError, StructureMismatchError
 from outsan.paths import Keys
@@ -154,11 +154,9 @@ class Evaluation:
         return values
 
     def _join(self, store: Store, sort: bool) -> Plain:
-        def name(record: BatchRecord) -> str:
-            return f"batch {record.number}" + (f" of rank {record.rank}" if self._ranks.size > 1 else "")
-
         def plan_for(records: list[BatchRecord]) -> Plan:
-            return self._measurements.plan(sorted(records, key=lambda record: record.number), name, sort)
+            by_step = sorted(records, key=lambda record: record.number)
+            return self._measurements.plan(by_step, lambda record: record.name(self._ranks.size), sort)
 
         def pad_for(keys: Keys, spec: Spec) -> float:
             integer = not (spec.dtype.is_floating_point or spec.dtype.is_complex or spec.dtype is torch.bool)
@@ -171,7 +169,7 @@ class Evaluation:
             raise
 
     def _probe(self, record: BatchRecord, slots: Sequence[int], read: Callable[[Plain], Any]) -> Any:
-        positions = [max(position, ~position) for position in record.positions or ()]
+        positions = dataset_positions(record.positions or ())
         collate: Callable[[], Any] = partial(self._loader.collate, [positions[slot] for slot in slots])
         if not self._loader.indexed:
             # A stream cannot be read again, so this takes rows of the last batch of that record's rank.

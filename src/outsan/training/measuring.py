@@ -19,7 +19,7 @@ from outsan.paths import Keys
 from outsan.plain.tree import Plain, leaves, map_leaves, nodes
 
 # A value with several rows per example is confirmed on batches that hold about this many examples in all.
-_CONFIRMED = 16
+CONFIRMED = 16
 
 # Runs the examples in some slots of a record as a batch, and gives what a function reads from its values.
 Probe = Callable[[BatchRecord, Sequence[int], Callable[[Plain], Any]], Any]
@@ -74,13 +74,17 @@ class Measurements:
         self._batches = [_sizes_of(each) for each in {each.layout: each for each in self._records}.values()]
         splits: dict[Keys, Split | None] = {}
         for keys, node in (pair for _, found in self._batches[::-1] for pair in found.items()):
-            if keys in splits or any(self.lists.get(keys[:depth]) for depth in range(len(keys))):
+            if keys in splits or self.is_listed(keys[:-1]):
                 continue
             if _is_list(node) and self._is_per_example(keys):
                 self.lists[keys], splits[keys] = True, self._split_list(keys)
             elif type(node) is Spec and node.shape:
                 splits[keys] = self._split_tensor(keys, dividing)
         return splits
+
+    def is_listed(self, keys: Keys) -> bool:
+        """Whether the node at `keys` is a per-example list, or lies in one."""
+        return any(self.lists.get(keys[:depth]) for depth in range(len(keys) + 1))
 
     def _is_per_example(self, keys: Keys) -> bool:
         """Whether a list grows with the batch. Otherwise it has one entry per layer, head or field."""
@@ -138,7 +142,7 @@ class Measurements:
         confirmed = 0
         for record in self._records:
             examples, found = _sizes_of(record)
-            if examples > 1 and keys in found and confirmed < _CONFIRMED:
+            if examples > 1 and keys in found and confirmed < CONFIRMED:
                 # With padding, each example has as many rows as the longest has alone. Packed rows are fewer.
                 longest = max(_rows(self._in_batch(record, (slot,), keys)) for slot in range(examples))
                 if _rows(found[keys]) != examples * longest:
@@ -173,7 +177,7 @@ class Measurements:
 
     def _in_batch(self, record: BatchRecord, slots: tuple[int, ...], keys: Keys) -> Any:
         found = self._once(
-            (record.rank, record.number, slots), partial(self._probe, record, slots, specs_by_keys)
+            (record.rank, record.number, slots), partial(self._probe, record, slots, _specs_by_keys)
         )
         if not any(found is each for _, each in self._probed):
             self._probed.append((len(slots), found))
@@ -214,7 +218,7 @@ def _sizes_of(record: BatchRecord) -> Sizes:
     return layout.examples or 0, dict(nodes(map_leaves(layout.specs.__getitem__, layout.skeleton)))
 
 
-def specs_by_keys(values: Plain) -> dict[Keys, Any]:
+def _specs_by_keys(values: Plain) -> dict[Keys, Any]:
     return dict(nodes(map_leaves(lambda tensor: Spec(tuple(tensor.shape), tensor.dtype), values)))
 
 
@@ -224,10 +228,6 @@ def _at(keys: Keys, batches: list[Sizes]) -> list[tuple[int, Any]]:
 
 def _is_list(node: Any) -> bool:
     return type(node) in (list, tuple)
-
-
-def _is_within(keys: Keys, outer: list[Keys]) -> bool:
-    return any(keys[: len(each)] == each for each in outer)
 
 
 def _rows(spec: Any) -> int:
