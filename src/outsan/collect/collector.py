@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -70,11 +69,15 @@ class Collector:
             StructureMismatchError: The batch cannot be joined with the earlier ones.
         """
         positions = None if index is None else _parse_index(index)
-        plain, kinds = sanitize(output, copy=False), dict(self._kinds)
-        self._store.add(
-            plain, positions, lists=_locate(plain, self._per_example), check=partial(_check, kinds)
-        )
-        self._kinds = kinds
+        plain = sanitize(output, copy=False)
+        if first := self._store.add(plain, positions, _locate(plain, self._per_example), check=self._check):
+            specs = (first.layout.specs[leaf] for leaf in leaves(first.layout.skeleton) if type(leaf) is int)
+            self._kinds.setdefault(
+                tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in specs), first
+            )
+
+    def _check(self, record: BatchRecord) -> None:
+        Plan([*self._kinds.values(), record], lambda each: each.name(1))
 
     def result(self) -> Plain:
         """This process's batches, joined; `()` if there are none. Changing it changes no later result."""
@@ -120,12 +123,6 @@ def gather(
         return store
 
     return join(Ranks.of(group), hold, lambda records: Plan(records, lambda record: f"rank {record.rank}"))
-
-
-def _check(kinds: dict[object, BatchRecord], record: BatchRecord) -> None:
-    Plan([*kinds.values(), record], lambda each: each.name(1))
-    specs = (record.layout.specs[leaf] for leaf in leaves(record.layout.skeleton) if type(leaf) is int)
-    kinds.setdefault(tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in specs), record)
 
 
 def _locate(plain: Plain, per_example: tuple[str, ...]) -> list[Keys]:

@@ -14,7 +14,7 @@ from outsan.collect.joining import Join
 from outsan.collect.memory import Block, CopyOnWrite, new_block, to_host
 from outsan.collect.plan import Plan
 from outsan.collect.ranks import Ranks
-from outsan.collect.record import BatchRecord, Spec, offsets, specs_of
+from outsan.collect.record import BatchRecord, Spec, aligned, offsets
 from outsan.collect.store import CPU, Store, device_for
 from outsan.errors import OutsanValueError
 from outsan.paths import Keys, place
@@ -99,7 +99,7 @@ def _rounds(records: Sequence[BatchRecord]) -> Iterator[range]:
 
 def _pack(store: Store, numbers: range) -> bytearray:
     small = to_host([tensor for number in numbers for tensor in store.load(number) if tensor.nbytes < _LARGE])
-    starts = offsets(specs_of(small))
+    starts = offsets(small)
     block = Block(buffer := bytearray(starts[-1]))
     for start, tensor in zip(starts, small, strict=False):
         block.write(start, tensor)
@@ -121,16 +121,15 @@ def _receive(ranks: Ranks, plan: Plan, joining: Join, indices: list[int], packed
     for index in indices:
         record = plan.records[index]
         for number, spec in enumerate(record.layout.specs):
-            stacked = Spec((record.count, *spec.shape), spec.dtype)
-            if stacked.nbytes < _LARGE:
-                joining.put(index, number, packed.view(offset, spec, record.count, spec.nbytes))
-                offset += offsets([stacked])[-1]
+            if record.count * (nbytes := spec.nbytes) < _LARGE:
+                joining.put(index, number, packed.view(offset, spec, record.count, nbytes))
+                offset += aligned(record.count * nbytes)
                 continue
             window = joining.window(index, number)
             if window is not None and window.device == torch.empty(0, device=ranks.device).device:
                 ranks.broadcast(window, record.rank)
             else:
-                tensor = torch.empty(stacked.shape, dtype=spec.dtype, device=ranks.device)
+                tensor = torch.empty((record.count, *spec.shape), dtype=spec.dtype, device=ranks.device)
                 ranks.broadcast(tensor, record.rank)
                 joining.put(index, number, tensor)
 
@@ -163,12 +162,9 @@ def _empty(store: Store, plan: Plan, own: list[int]) -> list[Tensor]:
     }
     usual, targets = store.device or next(iter(devices.values()), CPU), []
     for number, spec in enumerate(plan.specs):
+        device = devices.get(number) or device_for(usual, spec.dtype)
         try:
-            targets.append(
-                torch.empty(
-                    spec.shape, dtype=spec.dtype, device=devices.get(number, device_for(usual, spec.dtype))
-                )
-            )
+            targets.append(torch.empty(spec.shape, dtype=spec.dtype, device=device))
         except RuntimeError as error:
             raise AllocationError(
                 f"Joined and padded, {place(plan.paths[number])} would have the shape {list(spec.shape)} and "

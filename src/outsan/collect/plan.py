@@ -77,6 +77,7 @@ class Plan:
             self._firsts.setdefault(record.layout, record)
         self._order = self._example_order(sort)
         self._columns: dict[tuple[Layout, int], tuple[int, int, _Rows]] = {}
+        self._measured: dict[object, tuple[Spec, int, _Rows]] = {}
         self._entries: dict[tuple[int, int], Route] = {}
         if records:
             found = {layout: self._align(record) for layout, record in self._firsts.items()}
@@ -131,6 +132,16 @@ class Plan:
 
     def _join_tensors(self, keys: Keys, numbers: dict[Layout, int], split: Split | None) -> int:
         specs = {layout: layout.specs[number] for layout, number in numbers.items()}
+        if (alike := (split, *specs.values())) not in self._measured:  # Layers are mostly of one shape.
+            self._measured[alike] = self._measure(keys, specs, split)
+        spec, dim, rows = self._measured[alike]
+        self.uneven += [keys] * rows.uneven
+        for column in numbers.items():
+            self._columns[column] = len(self.specs), dim, rows
+        return self._new_target(keys, spec)
+
+    def _measure(self, keys: Keys, specs: dict[Layout, Spec], split: Split | None) -> tuple[Spec, int, _Rows]:
+        """The joined tensor, the dimension to join along, and the rows there."""
         split = split if all(spec.shape for spec in specs.values()) else None
         dim = split.dim if split else 0
         sizes = {layout: spec.shape[dim] if spec.shape else 1 for layout, spec in specs.items()}
@@ -143,14 +154,12 @@ class Plan:
         rows = self._rows(keys, sizes, split)
         shape = [max(extents) for extents in zip(*(spec.shape or (1,) for spec in voters), strict=True)]
         shape[dim] = rows.total
-        self._columns |= {
-            (layout, number): (len(self.specs), dim, rows) for layout, number in numbers.items()
-        }
-        return self._new_target(keys, Spec(tuple(shape), dtype))
+        return Spec(tuple(shape), dtype), dim, rows
 
     def _join_lists(self, keys: Keys, lists: dict[Layout, PerExample], split: Split | None) -> list[Any]:
         """Each tensor of each entry goes, as it is, to a tensor of its own."""
         rows = self._rows(keys, {layout: len(each.entries) for layout, each in lists.items()}, split)
+        self.uneven += [keys] * rows.uneven
         joined: list[Any] = [None] * rows.total
         for index, record in enumerate(self.records):
             entries, where = lists[record.layout].entries, rows.of(index)
@@ -181,8 +190,6 @@ class Plan:
                 )
         if split is None or self._order is None:
             return _Rows(self.records, sizes)
-        if len({size // layout.examples for layout, size in sizes.items() if layout.examples}) > 1:
-            self.uneven.append(keys)
         return _SelectedRows(self.records, sizes, self._order, split.blocks)
 
     def _clash(self, keys: Keys, specs: dict[Spec, BatchRecord]) -> StructureMismatchError:
@@ -207,6 +214,8 @@ class Plan:
 class _Rows:
     """The rows of one value, which has `sizes[layout]` in each batch, end to end."""
 
+    uneven = False
+
     def __init__(self, records: Sequence[BatchRecord], sizes: dict[Layout, int]) -> None:
         self._starts = array(
             "q", accumulate((sizes[each.layout] * each.count for each in records), initial=0)
@@ -224,6 +233,7 @@ class _SelectedRows(_Rows):
     def __init__(
         self, records: Sequence[BatchRecord], sizes: dict[Layout, int], order: Tensor, blocks: int
     ) -> None:
+        self.uneven = len({size // layout.examples for layout, size in sizes.items() if layout.examples}) > 1
         examples = array("q", (len(record.positions or ()) for record in records))
         self._starts, self._blocks = array("q", accumulate(examples, initial=0)), blocks
         self._each = array("q", (sizes[r.layout] // (r.layout.examples or 1) for r in records))

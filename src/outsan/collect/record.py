@@ -6,6 +6,7 @@ import math
 from array import array
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, count
 from typing import Any, NamedTuple
 
@@ -99,9 +100,19 @@ def mark_lists(skeleton: Any, lists: Collection[Keys]) -> Any:
 
 
 def specs_of(tensors: Iterable[Tensor]) -> tuple[Spec, ...]:
-    return tuple([Spec(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+    return tuple([_spec(tensor.shape, tensor.dtype) for tensor in tensors])
 
 
-def offsets(specs: Sequence[Spec]) -> list[int]:
-    """Where each tensor starts when they lie end to end, aligned for any dtype, and where the last ends."""
-    return list(accumulate([-(-spec.nbytes // 16) * 16 for spec in specs], initial=0))
+@lru_cache(maxsize=256)  # Equal specs are then one object, which is pickled once.
+def _spec(shape: torch.Size, dtype: torch.dtype) -> Spec:
+    return Spec(tuple(shape), dtype)
+
+
+def aligned(nbytes: int) -> int:
+    """The room that so many bytes take, if what follows is to be aligned for any dtype."""
+    return -(-nbytes // 16) * 16
+
+
+def offsets(specs: Sequence[Spec | Tensor]) -> list[int]:
+    """Where each tensor starts when they lie end to end, and where the last ends."""
+    return list(accumulate([aligned(spec.nbytes) for spec in specs], initial=0))

@@ -57,12 +57,12 @@ class Store:
         self,
         plain: Plain,
         positions: Sequence[int] | None = None,
-        *,
         lists: Collection[Keys] = (),
+        *,
         number: int | None = None,
         check: Callable[[BatchRecord], None] | None = None,
-    ) -> None:
-        """Keep a batch. If this raises, the store is as it was.
+    ) -> BatchRecord | None:
+        """Keep a batch, and return its record if its layout is new. If this raises, the store is as it was.
 
         Args:
             lists: The keys of its per-example lists.
@@ -70,40 +70,34 @@ class Store:
             check: May refuse a batch whose layout is new.
         """
         skeleton, tensors = flatten(plain, lists)
-        examples = None if positions is None else len(positions)
+        examples, kept = (None, None) if positions is None else (len(positions), array("q", positions))
         specs = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
-        last = self.records[-1] if self.records else None
-        if last and (last.layout.specs, last.layout.examples, last.layout.skeleton) == (
-            specs,
-            examples,
-            skeleton,
-        ):
-            layout, key = last.layout, None
-        else:
-            key = (repr(skeleton), specs, examples)
-            layout = self._layouts.get(key) or Layout(skeleton, specs_of(tensors), examples)
-        following = last.number + last.count if last else 0
-        kept = None if positions is None else array("q", positions)
-        if (starts := self._offsets.get(layout)) is None:
-            starts = offsets(layout.specs)
-            if check:
-                check(BatchRecord(layout, kept, following))
-
-        data = self._copy(tensors, starts)
+        last, data = self.records[-1] if self.records else None, None
         if (
             last
-            and key is None
-            and number is None
-            and not lists
-            and self._continues(last.count * starts[-1], data)
+            and (layout := last.layout).specs == specs
+            and layout.examples == examples
+            and layout.skeleton == skeleton
         ):
-            last.count += 1
-            if last.positions is not None and kept:
-                last.positions += kept
-        else:
-            self._offsets[layout], self._layouts[key] = starts, layout
-            self._data[len(self.records) :] = [data]
-            self.records.append(BatchRecord(layout, kept, following if number is None else number))
+            data = self._copy(tensors, starts := self._offsets[layout])
+            if number is None and not lists and self._continues(last.count * starts[-1], data):
+                last.count += 1
+                if last.positions is not None and kept:
+                    last.positions += kept
+                return None
+        key = (repr(skeleton), specs, examples)
+        new = key not in self._layouts
+        layout = Layout(skeleton, specs_of(tensors), examples) if new else self._layouts[key]
+        starts = offsets(layout.specs) if new else self._offsets[layout]
+        record = BatchRecord(
+            layout, kept, (last.number + last.count if last else 0) if number is None else number
+        )
+        if new and check:
+            check(record)
+        self._data[len(self.records) :] = [self._copy(tensors, starts) if data is None else data]
+        self._offsets[layout], self._layouts[key] = starts, layout
+        self.records.append(record)
+        return record if new else None
 
     def _copy(self, tensors: list[Tensor], starts: list[int]) -> _InBlock | list[Tensor]:
         if self.device is None:
