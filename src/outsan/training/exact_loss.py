@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -46,33 +45,13 @@ class NoExactLoss(OutsanValueError):
     """No known formula gives the trainer's loss."""
 
 
-class _Logits:
-    """The reductions over classes that all forms of cross-entropy share."""
-
-    def __init__(self, logits: Tensor) -> None:
-        self.values = logits
-
-    def _reduced(self, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
-        classes, piece = self.values.shape[-1], _CPU_PIECE if self.values.is_cpu else _PIECE
-        pieces = torch.split(self.values.reshape(-1, classes), max(piece // classes, 1))
-        return torch.cat([reduce(piece.float(), -1) for piece in pieces]).view(self.values.shape[:-1])
-
-    @cached_property
-    def normalizer(self) -> Tensor:
-        return self._reduced(torch.logsumexp)
-
-    @cached_property
-    def mean(self) -> Tensor:
-        return self._reduced(torch.mean)
-
-
 # A formula gives the loss at each label and whether it counts, or None if it does not fit these tensors.
-Formula = Callable[[_Logits, Tensor], "tuple[Tensor, Tensor] | None"]
+Formula = Callable[[Tensor, Tensor], "tuple[Tensor, Tensor] | None"]
 
 
 def _cross_entropy(shifted: bool, smoothing: float) -> Formula:
-    def formula(logits: _Logits, labels: Tensor) -> tuple[Tensor, Tensor] | None:
-        *positions, classes = logits.values.shape
+    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+        *positions, classes = logits.shape
         if labels.is_floating_point() or not positions or (shifted and labels.ndim < 2):
             return None
         if shifted:
@@ -82,19 +61,26 @@ def _cross_entropy(shifted: bool, smoothing: float) -> Formula:
             labels = functional.pad(labels, (positions[1] - labels.shape[1], 0), value=IGNORED)
         if labels.numel() != math.prod(positions):
             return None
-        labels = labels.reshape(positions).long()
+        labels = labels.reshape(-1).long()
         counted = (labels >= 0) & (labels < classes)
-        chosen = logits.values.gather(-1, (labels * counted)[..., None])[..., 0].float()
-        return logits.normalizer - (chosen.lerp(logits.mean, smoothing) if smoothing else chosen), counted
+        rows, labels, wanted = logits.reshape(-1, classes), labels * counted, counted.tolist()
+        terms = torch.zeros_like(labels, dtype=torch.float32)
+        size = max((_CPU_PIECE if rows.is_cpu else _PIECE) // classes, 1)
+        for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
+            if any(wanted[piece]):  # Padding and prompts are often most of a batch.
+                terms[piece] = functional.cross_entropy(
+                    rows[piece].float(), labels[piece], reduction="none", label_smoothing=smoothing
+                )
+        return terms, counted
 
     return formula
 
 
 def _elementwise(loss: Callable[..., Tensor]) -> Formula:
-    def formula(logits: _Logits, labels: Tensor) -> tuple[Tensor, Tensor] | None:
-        if labels.numel() != logits.values.numel():
+    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+        if labels.numel() != logits.numel():
             return None
-        terms = loss(logits.values.float(), labels.float().view_as(logits.values), reduction="none")
+        terms = loss(logits.float(), labels.float().view_as(logits), reduction="none")
         return terms, torch.ones_like(terms, dtype=torch.bool)
 
     return formula
@@ -125,9 +111,7 @@ class ExactLoss:
             for extra in self._aux(output)
         }
         # The model may have worked in the precision of its logits.
-        tolerance = max(
-            3e-5, *(2 * torch.finfo(t.dtype).eps for t in (loss, *(each.values for each, _ in pairs)))
-        )
+        tolerance = max(3e-5, *(2 * torch.finfo(t.dtype).eps for t in (loss, *(each for each, _ in pairs))))
         best = min(errors, key=errors.__getitem__, default=None)
         if best is None or errors[best] > tolerance:
             means = ", ".join(f"{name} gives {_mean(terms):.6g}" for name, terms in found.items())
@@ -142,7 +126,7 @@ class ExactLoss:
             self._options.warn("aux_loss")
         return found[best[0]]
 
-    def _pairs(self, output: Any, inputs: Mapping[str, Any]) -> list[tuple[_Logits, Tensor]]:
+    def _pairs(self, output: Any, inputs: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Each tensor of labels with its logits: `logits`, or the first outputs, as in question answering."""
         names = ["shift_labels"] if "shift_labels" in inputs else self._trainer.label_names or ["labels"]
         labels = [value for name in names if isinstance(value := inputs.get(name), Tensor) and value.ndim]
@@ -160,9 +144,7 @@ class ExactLoss:
             for each in fields
             if isinstance(each, Tensor) and each.ndim and each.is_floating_point()
         ]
-        return [
-            (_Logits(first), second.to(first.device)) for first, second in zip(logits, labels, strict=False)
-        ]
+        return [(first, second.to(first.device)) for first, second in zip(logits, labels, strict=False)]
 
     def _aux(self, output: Any) -> Iterator[float]:
         """What a mixture of experts may have added to the loss. Its weight has a different name in each."""
@@ -178,7 +160,7 @@ class ExactLoss:
             yield float(aux)
 
 
-def _terms(formula: Formula, pairs: list[tuple[_Logits, Tensor]]) -> Terms | None:
+def _terms(formula: Formula, pairs: list[tuple[Tensor, Tensor]]) -> Terms | None:
     sums, counts = [], []
     for logits, labels in pairs:
         if (found := formula(logits, labels)) is None:
