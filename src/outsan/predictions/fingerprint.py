@@ -14,17 +14,19 @@ from torch import Tensor
 from outsan.collect.ranks import Ranks
 from outsan.plain.sanitize import sanitize
 from outsan.training.loader import fetch
-from outsan.training.overrides import Overrides, restore_on_exit
-from outsan.training.runner import preserve_random_state
+from outsan.training.overrides import Overrides, preserve_random_state, restore_on_exit
 
 _CHUNK = 32
 
 
 def of_weights(model: torch.nn.Module) -> str:
-    """Every rank must call this, since sharded weights are gathered."""
+    """Every rank must call this, since sharded weights are gathered. Tied weights are read once."""
+    state = {
+        name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)
+    }
+    digests = {key: _as_json(each) for key, each in {id(each): each for each in state.values()}.items()}
     # torch.compile puts this into the names, and changes nothing else.
-    weights = {name.replace("_orig_mod.", ""): value for name, value in model.state_dict().items()}
-    return digest({name: value for name, value in weights.items() if isinstance(value, Tensor)})
+    return digest({name.replace("_orig_mod.", ""): digests[id(each)] for name, each in state.items()})
 
 
 def of_examples(dataset: Any, ranks: Ranks) -> str:
@@ -33,7 +35,7 @@ def of_examples(dataset: Any, ranks: Ranks) -> str:
     def read(overrides: Overrides) -> int:
         import numpy  # transformers requires it.
 
-        preserve_random_state(torch.device("cpu"), overrides)
+        preserve_random_state(overrides.on_exit)
         total = 0
         for start in range(ranks.rank * _CHUNK, len(dataset), ranks.size * _CHUNK):
             for seed in (random.seed, numpy.random.seed, torch.default_generator.manual_seed):

@@ -8,8 +8,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
-
 from outsan import paths
 from outsan.collect.ranks import Ranks
 from outsan.errors import OutsanError, OutsanTypeError, OutsanValueError
@@ -17,7 +15,7 @@ from outsan.paths import Paths
 from outsan.predictions import borrowing, fingerprint
 from outsan.predictions.examples import Examples, is_indexable, parse_columns
 from outsan.predictions.folder import Folder
-from outsan.predictions.result import Predictions
+from outsan.predictions.result import Predictions, missing_positions
 from outsan.predictions.shards import encode
 from outsan.predictions.splitting import Splitter
 from outsan.predictions.steps import OptionalLoss, PredictingRunner
@@ -132,10 +130,7 @@ class _Run:
 
         def start() -> list[int]:
             folder.start(len(self._dataset), made_from)
-            missing = torch.ones(len(self._dataset), dtype=torch.bool, device="cpu")
-            for positions in folder.shards(folder.manifest()).values():
-                missing[positions] = False
-            return missing.nonzero().view(-1).tolist()
+            return missing_positions(Predictions.load(folder.path, partial=True))
 
         missing = ranks.all_gather(lambda: start() if first else [], "is opening the folder")[0]
         return ranks.run(folder.manifest), missing

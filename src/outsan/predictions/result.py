@@ -85,7 +85,7 @@ class Predictions:
     def column(self, name: str) -> list[Any]:
         """One value of every example, in order, with None for an example that does not have it."""
         if self._missing:
-            raise self._lacks(int(self._homes[:, 0].argmin()))
+            raise self._lacks(missing_positions(self)[0])
         columns = self._columns(name)
         if name not in columns and len(self):
             known = ", ".join(self._columns(None, names_only=True))
@@ -154,6 +154,10 @@ class Predictions:
         return MissingExampleError(
             f"Example {position} is not in this unfinished folder. Call predict with it again to finish it."
         )
+
+
+def missing_positions(predictions: Predictions) -> list[int]:
+    return (predictions._homes[:, 0] < 0).nonzero().view(-1).tolist()
 
 
 def _for_pandas(value: Any) -> Any:

@@ -23,11 +23,15 @@ _KINDS = {"tuple": tuple, "list": list}
 
 
 class Encoded(NamedTuple):
-    """One example: its structure as JSON, and copies of its tensors by the names that the structure gives."""
+    """One example: its structure as JSON, and its tensors by the names that the structure gives."""
 
     position: int
     structure: str
     tensors: dict[str, Tensor]
+
+    def copy(self) -> Encoded:
+        """The same with tensors of its own. A view keeps its batch alive, and a model may reuse that."""
+        return self._replace(tensors={name: tensor.clone() for name, tensor in self.tensors.items()})
 
 
 def encode(position: int, example: Mapping[str, Any]) -> Encoded:
@@ -41,7 +45,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]
         parts = {str(key): _encode(child, f"{name}/{key}", tensors) for key, child in entries(value)}
         return {type(value).__name__: parts if type(value) is dict else list(parts.values())}
     if _is_array(value):
-        kind, tensor = "tensor", sanitize(value, device="cpu")
+        kind, tensor = "tensor", sanitize(value, device="cpu", copy=False)
     else:
         try:
             text = json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
@@ -73,7 +77,7 @@ def pack(examples: Sequence[Encoded]) -> tuple[dict[str, Tensor], str]:
     for name in {name: 0 for example in examples for name in example.tensors}:
         column = [example.tensors.get(name) for example in examples]
         present = [tensor for tensor in column if tensor is not None]
-        flat = torch.cat([tensor.view(-1) for tensor in present]) if len(present) > 1 else present[0].view(-1)
+        flat = torch.cat([tensor.reshape(-1) for tensor in present])
         if len(present) == len(column) and len({tensor.shape for tensor in present}) == 1:
             shard[name] = flat.view(len(column), *present[0].shape)
         else:

@@ -57,13 +57,14 @@ class Splitter:
         return found
 
     def _step(self, positions: list[int], collate: Callable[[], Any]) -> list[dict[str, Any]] | None:
-        ranks, batches = self._runner.ranks, []
+        ranks, batches, values = self._runner.ranks, [], {}
 
         def run() -> tuple[BatchRecord, dict[Keys, bool], dict[str, str]]:
             batches.append(batch := self._runner.run(self._runner.trainer._prepare_input(collate())))
             step = cast(KeepingStep, batch.step)
             self._by_path = step.by_path
-            skeleton, tensors = flatten(self._values(batch))
+            values.update(self._values(batch))
+            skeleton, tensors = flatten(values)
             real = array("q", dataset_positions(positions))
             record = BatchRecord(
                 Layout(skeleton, specs_of(tensors), len(real)), real, self._steps, 1, ranks.rank
@@ -81,7 +82,7 @@ class Splitter:
         found: list[dict[str, Any]] = []
 
         def take_apart() -> bool:
-            found.extend(self._take_apart(batches[0], len(positions)))
+            found.extend(self._take_apart(batches[0], values, len(positions)))
             return len(found) == len(positions)
 
         return found if all(ranks.all_gather(take_apart, "is taking a batch apart")) else None
@@ -170,9 +171,9 @@ class Splitter:
         rows = node.unflatten(split.dim, (split.blocks, examples, each)).select(split.dim + 1, slot)
         return rows.flatten(split.dim, split.dim + 1)
 
-    def _take_apart(self, batch: Batch, examples: int) -> Iterator[dict[str, Any]]:
+    def _take_apart(self, batch: Batch, values: Plain, examples: int) -> Iterator[dict[str, Any]]:
         """The values of each example. This ends early if the examples have to be run alone."""
-        values, terms = self._values(batch), batch.terms
+        terms = batch.terms
         spans = {axis: padding.spans(mask) for axis, mask in self._masks(batch, examples).items()}
         padded_on_the_left = any(span.left for span in spans.get("input", ()))
         # `generate` makes its own position_ids, but the forward for the loss does not.

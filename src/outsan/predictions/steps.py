@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from outsan.caches import CACHE_SPELLINGS
 from outsan.errors import OutsanValueError
 from outsan.plain.nodes import unfold
 from outsan.plain.select import Selection
@@ -57,15 +58,15 @@ class KeepingStep(Step):
             except OutsanValueError as error:
                 if self._by_default:  # Without `logits`, the predictions are those that Trainer would give.
                     return None
-                if not self.generated and self._may_come_later(path, output, str(error)):
+                if not self.generated and self._may_come_later(path, output):
                     self.absent[path] = str(error)
         self.by_path = True
         return tuple(path for path in keep if path not in self.absent)
 
-    def _may_come_later(self, path: str, output: Any, error: str) -> bool:
+    def _may_come_later(self, path: str, output: Any) -> bool:
         """A field may be there for some batches only. A slip of the pen should not wait for the last."""
         fields, head = unfold(output), path.partition(".")[0]
-        if type(fields) is not dict or fields.get(head) is not None or "is a cache" in error:
+        if type(fields) is not dict or fields.get(head) is not None or head in CACHE_SPELLINGS:
             return False
         if getattr(getattr(self._trainer.model, "config", None), f"output_{head}", None) is False:
             return False

@@ -39,6 +39,8 @@ class Writer:
             or next_chance > self._written_at + _SECONDS
         ):
             self.flush()
+        elif examples:
+            self._pending[-len(examples) :] = [example.copy() for example in examples]
 
     def flush(self) -> None:
         if self._pending:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, MutableMapping
+import random
+import sys
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 Result = TypeVar("Result")
@@ -77,6 +80,19 @@ def finish_restoring() -> None:
             overrides.undo()
             if overrides in _pending:
                 _pending.remove(overrides)
+
+
+def preserve_random_state(on_exit: Callable[[Any], object], devices: Iterable[torch.device] = ()) -> None:
+    """Have `on_exit` put back the global generators of Python, NumPy, torch's CPU and these `devices`."""
+    on_exit(partial(random.setstate, random.getstate()))
+    if numpy := sys.modules.get("numpy.random"):
+        on_exit(partial(numpy.set_state, numpy.get_state()))
+    on_exit(partial(torch.set_rng_state, torch.get_rng_state()))
+    for device in devices:
+        backend: Any = getattr(torch, device.type, None)
+        if hasattr(backend, "get_rng_state") and (device.type == "mps" or backend.is_available()):
+            which = () if device.type == "mps" else (device,)  # In torch 2.2, MPS's functions take none.
+            on_exit(partial(backend.set_rng_state, backend.get_rng_state(*which), *which))
 
 
 def _restore(mapping: MutableMapping[str, Any], values: Mapping[str, Any], before: Mapping[str, Any]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import random
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +16,7 @@ from outsan.plain.tree import Plain, map_leaves, nodes, replace
 from outsan.training import cleaning
 from outsan.training.exact_loss import ExactLoss, Terms
 from outsan.training.options import Options
-from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.training.overrides import Overrides, preserve_random_state, restore_on_exit
 from outsan.training.step import Step, main_input
 
 Result = TypeVar("Result")
@@ -128,7 +127,7 @@ class Runner:
 
         def run(overrides: Overrides) -> Result:
             preserve_attributes(self.trainer, overrides)
-            preserve_random_state(self.trainer.args.device, overrides)
+            preserve_random_state(overrides.on_exit, [self.trainer.args.device])
             return read(self.run(self.trainer._prepare_input(collate())))
 
         return self.ranks.all_gather(lambda: restore_on_exit(run), "is measuring")[0]
@@ -136,17 +135,6 @@ class Runner:
 
 def _detached(values: Plain) -> Plain:
     return map_leaves(Tensor.detach, values)
-
-
-def preserve_random_state(device: torch.device, overrides: Overrides) -> None:
-    import numpy  # transformers requires it.
-
-    overrides.on_exit(partial(random.setstate, random.getstate()))
-    overrides.on_exit(partial(numpy.random.set_state, numpy.random.get_state()))
-    overrides.on_exit(partial(torch.set_rng_state, torch.get_rng_state()))
-    if device.type not in ("cpu", "mps"):
-        module = getattr(torch, device.type)
-        overrides.on_exit(partial(module.set_rng_state, module.get_rng_state(device), device))
 
 
 def preserve_attributes(trainer: Any, overrides: Overrides) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from outsan.checks.trial.outcome import IGNORED
+from outsan.training.options import IGNORED
 
 
 class CheckedIndices(TorchFunctionMode):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from outsan.checks.trial.outcome import IGNORED
+from outsan.training.options import IGNORED
 
 
 class Measure(NamedTuple):

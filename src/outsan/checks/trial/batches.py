@@ -18,9 +18,9 @@ from torch.utils.data import Dataset, IterableDataset
 from outsan.checks.report import Skipped
 from outsan.checks.trial.failure import Place, users_line
 from outsan.checks.trial.leaves import tensors
-from outsan.checks.trial.outcome import IGNORED
 from outsan.checks.trial.subsets import is_stream, select
 from outsan.checks.trial.writes import BeforeWrite
+from outsan.training.options import IGNORED
 
 _DRAWN = 16
 

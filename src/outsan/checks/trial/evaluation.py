@@ -20,6 +20,7 @@ from outsan.checks.trial.batches import Batch, copied, sample
 from outsan.checks.trial.failure import Failure, Place, staged
 from outsan.checks.trial.leaves import address, leaves
 from outsan.checks.trial.training import call
+from outsan.predictions.borrowing import generation_options
 from outsan.training.patch import options, patch, unpatch
 
 # Faults of generation show in its first steps, and a large model on a CPU would go on for minutes.
@@ -193,11 +194,9 @@ def _loop(trainer: Any, request: Request, loader: object) -> Any:
     if getattr(args, "predict_with_generate", False):
         if hasattr(trainer.model, "generate"):
             vars(trainer.model)["generate"] = partial(staged, "generate", trainer.model.generate)
-        defaults = {"num_beams": args.generation_num_beams, "max_time": _GENERATION_SECONDS}
-        if request.generation.get("max_new_tokens") is None:
-            defaults["max_length"] = args.generation_max_length
-        given = [*defaults.items(), *request.generation.items()]
-        trainer._gen_kwargs = {key: value for key, value in given if value is not None}
+        trainer._gen_kwargs = generation_options(
+            trainer, {"max_time": _GENERATION_SECONDS, **request.generation}
+        )
     description = "Prediction" if request.predicting else "Evaluation"
     return trainer.evaluation_loop(loader, description=description, ignore_keys=request.ignore_keys)
 

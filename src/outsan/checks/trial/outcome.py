@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from outsan.checks.trial.leaves import tensors
-
-IGNORED = -100
+from outsan.training.options import IGNORED
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from torch import nn
 
 from outsan.checks.trial.leaves import address
 from outsan.checks.trial.writes import BeforeWrite
+from outsan.training.overrides import preserve_random_state
 
 _DICTS = (dict, OrderedDict, defaultdict)
 _CONTAINERS = (*_DICTS, list, set, deque)
@@ -39,8 +40,8 @@ def restored(*roots: object) -> Iterator[None]:
     with ExitStack() as undo:
         held = list(_reachable(roots))
         tensors = [value for value in held if isinstance(value, torch.Tensor)]
-        undo.enter_context(same_random_state())
-        for value in [*held, *{tensor.device for tensor in tensors}]:
+        undo.enter_context(same_random_state(*{tensor.device for tensor in tensors}))
+        for value in held:
             _remember(value, undo)
 
         def keep_values(tensor: torch.Tensor) -> None:
@@ -57,13 +58,11 @@ def restored(*roots: object) -> Iterator[None]:
 
 
 @contextmanager
-def same_random_state() -> Iterator[None]:
+def same_random_state(*devices: torch.device) -> Iterator[None]:
     """On leaving, the global generators of Python, NumPy and torch are as they were on entering."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-    generators = [random, torch.default_generator, sys.modules.get("numpy.random")]
     with ExitStack() as undo:
-        for value in [*generators, *(torch.device("cuda", index) for index in gpus)]:
-            _remember(value, undo)
+        preserve_random_state(undo.callback, {*devices, *(torch.device("cuda", index) for index in gpus)})
         yield
 
 
@@ -92,17 +91,9 @@ def _remember(value: Any, undo: ExitStack) -> None:
     numpy: Any = sys.modules.get("numpy.random")
     if type(value) in _CONTAINERS:
         undo.callback(_refill, value, value.copy())
-    elif isinstance(value, torch.device) and value.type == "mps":  # In torch 2.2, these take no device.
-        undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-    elif isinstance(value, torch.device):
-        backend = getattr(torch, value.type, None)
-        if backend is not None and hasattr(backend, "get_rng_state") and backend.is_available():
-            undo.callback(backend.set_rng_state, backend.get_rng_state(value), value)
-    elif value is random or type(value) is random.Random:
+    elif type(value) is random.Random:
         undo.callback(value.setstate, value.getstate())
-    elif isinstance(value, torch.Generator) or (
-        numpy and (value is numpy or type(value) is numpy.RandomState)
-    ):
+    elif isinstance(value, torch.Generator) or (numpy and type(value) is numpy.RandomState):
         undo.callback(value.set_state, value.get_state())
     elif numpy and isinstance(value, numpy.Generator):
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
