@@ -1,10 +1,12 @@
 """`outsan.predict` with a folder: size, time and memory."""
 
+import os
 import tempfile
 import time
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 import outsan
 from benchmarks.measuring import MIB, alone, duration, heading, peak_resident, race, report, row, verdict
@@ -48,16 +50,26 @@ def memory_for_four_gib():
         )
 
 
+def save(path, values, lengths):
+    """The least that storing can take: one file of the unpadded rows, which is on the disk afterwards."""
+    rows = (row[:length] for value in values for row, length in zip(value, lengths, strict=True))
+    save_file({str(number): row.clone() for number, row in enumerate(rows)}, path)
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 def with_distilgpt2(work, **keywords):
     trainer = distilgpt2(64, **keywords)
     inputs = batches(trainer.eval_dataset, size=4)
 
-    def forwards():
+    def forwards(folder=None):
         with torch.no_grad():
-            for batch in inputs:
-                output = trainer.model.eval()(**batch)
-                if trainer.preprocess_logits_for_metrics:
-                    trainer.preprocess_logits_for_metrics(output.logits, None)
+            for number, batch in enumerate(inputs):
+                logits = trainer.model.eval()(**batch).logits
+                preprocess = trainer.preprocess_logits_for_metrics
+                values = preprocess(logits, None) if preprocess else [logits]
+                if folder:
+                    save(Path(folder, str(number)), values, batch["attention_mask"].sum(1))
 
     def real_bytes(folder):
         return sum(value.nbytes for each in predict(folder) for value in each.values())
@@ -65,7 +77,8 @@ def with_distilgpt2(work, **keywords):
     def predict(folder):
         return outsan.predict(trainer, keep="logits", folder=folder)
 
-    times = race({"outsan": into_a_new_folder(predict), "bare forwards": forwards}, rounds=2)
+    peers = {"bare forwards": forwards, "those and save_file": into_a_new_folder(forwards)}
+    times = race({"outsan": into_a_new_folder(predict), **peers}, rounds=3)
     report(f"distilgpt2 on 64 texts, storing {work}", times, "bare forwards", 0.91)
     real, stored = into_a_new_folder(real_bytes)()
     row(

@@ -134,7 +134,7 @@ def test_resuming_on_other_numbers_of_ranks(unfinished):
     assert_whole(Predictions.load(unfinished))
 
 
-def until_killed(folder, batch_size, line, log):
+def until_killed(folder, batch_size, line, log, data=DATA):
     """Die before that line of outsan's code that deals with shards, and note each example that is run."""
     source, count = str(Path(writing.__file__).parent), 0
 
@@ -152,7 +152,7 @@ def until_killed(folder, batch_size, line, log):
 
     torch.set_num_threads(1)
     sys.settrace(trace)
-    predict(folder, batch_size, on_batch=note)
+    predict(folder, batch_size, data=data, on_batch=note)
 
 
 @pytest.mark.newest
@@ -175,6 +175,38 @@ def test_a_run_that_is_killed_at_random_moments(tmp_path):
     assert stored(folder)
     assert_whole(predict(folder))
     assert stored(folder) == list(range(30))
+
+
+def until_the_first_rank_is_killed(folder, batch_size, line, log, data):
+    until_killed(folder, batch_size, line if dist.get_rank() == 0 else -1, log, data)
+
+
+@pytest.mark.newest
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGKILL")
+def test_several_ranks_that_are_killed_at_random_moments(tmp_path):
+    """Once the first rank has died, `run_on_ranks` kills the others wherever they are."""
+    draw, folder, data = random.Random(0), tmp_path / "folder", DATA * 5
+    for turn, (ranks, batch_size, shard) in enumerate([(2, 4, 4), (3, 3, 6), (2, 3, 6)]):
+        before, log = len(stored(folder)) if turn else 0, tmp_path / f"log {turn}"
+        line = draw.randrange(250, 350) + 3 * before
+        with pytest.raises(EOFError):
+            run_on_ranks(ranks, until_the_first_rank_is_killed, folder, batch_size, line, log, data)
+        added = len(stored(folder)) - before
+        assert 0 < added <= len(log.read_text()) <= added + ranks * shard
+        with pytest.raises(outsan.OutsanError, match="unfinished"):
+            Predictions.load(folder)
+    found, expected = predict(folder, data=data), predict(None, data=data)
+    assert stored(folder) == list(range(len(data)))
+    for name in ("logits", "loss", "labels"):
+        assert_close(found.column(name), expected.column(name))
+
+
+def test_a_model_that_reuses_its_output_tensor(tmp_path):
+    model, buffer = llama(), torch.empty(10_000)
+    model.lm_head.register_forward_hook(
+        lambda _, __, output: buffer[: output.numel()].view_as(output).copy_(output)
+    )
+    assert_whole(predict(tmp_path, model=model))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no such limit")
