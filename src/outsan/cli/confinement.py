@@ -48,9 +48,8 @@ class Confinement:
     def of_trainers(self) -> Iterator[None]:
         """A trainer makes its folder, its Hub repository and its trackers as soon as it is built."""
         with (
-            mock.patch.dict(
-                os.environ, WANDB_MODE="disabled"
-            ),  # For a script that calls `wandb.init` itself.
+            # For a script that calls `wandb.init` itself.
+            mock.patch.dict(os.environ, WANDB_MODE="disabled"),
             wrapping("transformers.training_args", "TrainingArguments.__post_init__", self._make_arguments),
             wrapping("transformers.trainer", "Trainer.__init__", self._make_trainer),
         ):

@@ -81,22 +81,23 @@ def run(options: argparse.Namespace, codes: Sequence[str], make: Callable[[], Re
             print(f"\n{finding.code}:\n{formats.inert(finding._traceback)}", file=sys.stderr)
     if options.format == "junit":
         untried = {c: f"{s} was not tried" for c, s in REHEARSAL_CODES.items() if s not in report.tried}
-        _print(
+        write(
             formats.junit(dataclasses.replace(report, skipped=untried | dict(report.skipped)), codes, fails)
         )
     elif options.format == "github":
-        _print(formats.github(report))
+        write(formats.github(report))
     else:
-        _print(report.to_json() if options.format == "json" else str(report))
+        write(report.to_json() if options.format == "json" else str(report))
     return FOUND if any(map(fails, report.findings)) else CLEAN
 
 
 def _print_failure(options: argparse.Namespace, message: str) -> None:
     if options.format == "json":
-        _print(json.dumps(json.loads(Report((), {}).to_json()) | {"ok": False, "error": message}, indent=2))
+        write(json.dumps(json.loads(Report((), {}).to_json()) | {"ok": False, "error": message}, indent=2))
 
 
-def _print(text: str) -> None:
+def write(text: str) -> None:
+    """Print a report."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # A pipe on Windows would get the locale's code page.
     print(text)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
-import io
 import shutil
 import signal
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from outsan.checks.formats import inert
+from outsan.cli import gate
 from outsan.errors import OutsanError
 from outsan.versions.environments import find_uv
 from outsan.versions.formats import FORMATS
@@ -138,7 +138,5 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
-    print(FORMATS[options.format](matrix))
+    gate.write(FORMATS[options.format](matrix))
     return matrix.status

@@ -70,18 +70,9 @@ def until(
                 return original(*args, **kwargs)
             if not (results or errors):
                 acting = True
+                place = users_line(traceback.walk_stack(inspect.currentframe()))
                 try:
-                    results.append(
-                        act(
-                            Call(
-                                trainer,
-                                name,
-                                args,
-                                kwargs,
-                                users_line(traceback.walk_stack(inspect.currentframe())),
-                            )
-                        )
-                    )
+                    results.append(act(Call(trainer, name, args, kwargs, place)))
                 except (Exception, KeyboardInterrupt) as error:  # Many scripts catch an interrupt, and save.
                     errors.append(error)
                 finally:
