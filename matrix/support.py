@@ -75,7 +75,7 @@ def page(cells, releases):
         "## Known exceptions",
         table("models|trials|transformers|reason", exceptions()) or "None.",
         "## The test suite",
-        table("combination|passed|failed|skipped", [suite_counts(name) for name in cells]),
+        table("combination|markers|passed|failed|skipped", [suite_counts(name) for name in cells]),
         "## Tiny models",
         table("combination|causal and seq2seq|other tasks", [reach(*item) for item in done.items()]),
         "These entries do not count as built on the newest version. Those that run on text alone still go "
@@ -179,7 +179,11 @@ def suite_counts(name):
     total, failures, errors, skipped = (
         int(suite.get(key)) for key in ("tests", "failures", "errors", "skipped")
     )
-    return [name, total - failures - errors - skipped, failures + errors, skipped]
+    markers = suite.find("properties/property[@name='markers']")
+    selection = (
+        "not recorded" if markers is None else f"`{markers.get('value')}`" if markers.get("value") else "all"
+    )
+    return [name, selection, total - failures - errors - skipped, failures + errors, skipped]
 
 
 def reach(name, run):

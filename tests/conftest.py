@@ -35,6 +35,12 @@ def pytest_sessionfinish():
     ranks.stop_all()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _record_selection(pytestconfig, record_testsuite_property):
+    """A JUnit report does not show which tests were left out, and docs/support.md has to say."""
+    record_testsuite_property("markers", pytestconfig.option.markexpr)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_accelerate():
     yield
