@@ -32,6 +32,12 @@ class Generated:
         self._tokens: Tensor = output["sequences"] if isinstance(output, Mapping) else output
         self._preprocessed = trainer.preprocess_logits_for_metrics is not None
         self._beams = (setting("num_beams") or 1) > 1
+        # From 4.50 to 4.53, beam search goes on for a finished example until its whole batch has finished.
+        self._depends_on_batch = (
+            self._beams
+            and hasattr(trainer.model, "_beam_search_has_unfinished_sequences")
+            and not hasattr(trainer.model, "_check_early_stop_heuristic")
+        )
         self._has_prompt = not trainer.model.config.is_encoder_decoder and "input_ids" in batch.inputs
         # A decoder's start token may be its end token too, as BART's is.
         start = (
@@ -65,4 +71,4 @@ class Generated:
             rows = torch.cat(
                 [rows[:, prompt.left : prompt.length - prompt.right], rows[:, prompt.length :]], 1
             )
-        return True, rows
+        return not self._depends_on_batch, rows
