@@ -8,7 +8,6 @@ import dataclasses
 import gc
 import importlib
 import weakref
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -79,14 +78,19 @@ def case(*names):
     return add
 
 
-@contextmanager
-def failing():
-    """Unlike `pytest.raises`, this does not keep the exception, whose traceback holds the arguments."""
-    try:
-        yield
-    except (outsan.OutsanError, AssertionError):
-        return
-    pytest.fail("nothing was raised")
+class failing:
+    """Unlike `pytest.raises`, this does not keep the exception, whose traceback holds the arguments.
+
+    Nor is it a generator: on Python 3.12, an exception that is thrown into one becomes part of a cycle.
+    """
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        if kind is None:
+            pytest.fail("nothing was raised")
+        return issubclass(kind, (outsan.OutsanError, AssertionError))
 
 
 @case("sanitize")

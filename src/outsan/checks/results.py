@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 
 from outsan.checks.report import CODES, STAGES, Finding, Report, Skipped
 from outsan.checks.trial.failure import NOWHERE, Place
@@ -20,13 +20,18 @@ class Results:
         self.notes: list[str] = []
         self.tree = ""
 
-    @contextmanager
-    def skipping(self, *codes: str) -> Iterator[None]:
+    def skipping(self, *codes: str) -> ExitStack:
         """If this context raises `Skipped`, its reason is recorded for each of `codes`."""
-        try:
-            yield
-        except Skipped as reason:
-            self.skipped.update(dict.fromkeys(codes, str(reason)))
+
+        # From Python 3.12, a generator that swallows an exception leaves a cycle, which holds the tensors.
+        def record(_kind: object, error: BaseException | None, _traceback: object) -> bool:
+            if skipped := isinstance(error, Skipped):
+                self.skipped.update(dict.fromkeys(codes, str(error)))
+            return skipped
+
+        stack = ExitStack()
+        stack.push(record)
+        return stack
 
     def add(self, code: str, findings: Iterable[Finding]) -> bool:
         """Keep the gravest finding at each path, and return whether any is an error."""
