@@ -3,6 +3,7 @@
 import inspect
 import types
 
+import accelerate
 import numpy as np
 import pytest
 import torch.distributed as dist
@@ -46,7 +47,8 @@ def test_ranks_that_share_a_batch_give_it_once(replicas, stream):
 
 
 @pytest.mark.skipif(
-    "context_parallel" not in inspect.getsource(transformers.Trainer.prediction_step),
+    "context_parallel" not in inspect.getsource(transformers.Trainer.prediction_step)
+    or not hasattr(accelerate.Accelerator, "parallelism_config"),
     reason="this version evaluates whole sequences",
 )
 def test_parts_of_sequences_are_refused(monkeypatch):
