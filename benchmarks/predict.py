@@ -57,7 +57,7 @@ def main():
     trainer = distilgpt2(16)
     losses = {"outsan": lambda: outsan.patch(trainer, loss="exact").evaluate()}
     losses["stock"] = lambda: outsan.unpatch(trainer).evaluate()
-    report("`evaluate` of distilgpt2, with the exact loss", race(losses, rounds=4), "stock", 0.91)
+    report("`evaluate` of distilgpt2, with the exact loss", race(losses, rounds=8), "stock", 0.91)
     try:
         for size in (2, 3):
             share = max(run_on_ranks(size, share_held_in_the_loop, timeout=600))
