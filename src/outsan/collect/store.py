@@ -72,32 +72,30 @@ class Store:
         skeleton, tensors = flatten(plain, lists)
         examples, kept = (None, None) if positions is None else (len(positions), array("q", positions))
         specs = tuple([(tensor.shape, tensor.dtype) for tensor in tensors])
-        last, data = self.records[-1] if self.records else None, None
-        if (
-            last
-            and (layout := last.layout).specs == specs
-            and layout.examples == examples
-            and layout.skeleton == skeleton
-        ):
-            data = self._copy(tensors, starts := self._offsets[layout])
+        last = self.records[-1] if self.records else None
+        following = last.number + last.count if last else 0
+        form = (specs, examples, skeleton)
+        if last and form == (last.layout.specs, last.layout.examples, last.layout.skeleton):
+            layout, starts = last.layout, self._offsets[last.layout]
+            data = self._copy(tensors, starts)
             if number is None and not lists and self._continues(last.count * starts[-1], data):
                 last.count += 1
                 if last.positions is not None and kept:
                     last.positions += kept
                 return None
-        key = (repr(skeleton), specs, examples)
-        new = key not in self._layouts
-        layout = Layout(skeleton, specs_of(tensors), examples) if new else self._layouts[key]
-        starts = offsets(layout.specs) if new else self._offsets[layout]
-        record = BatchRecord(
-            layout, kept, (last.number + last.count if last else 0) if number is None else number
-        )
-        if new and check:
-            check(record)
-        self._data[len(self.records) :] = [self._copy(tensors, starts) if data is None else data]
-        self._offsets[layout], self._layouts[key] = starts, layout
-        self.records.append(record)
-        return record if new else None
+            new = False
+        else:
+            key = (repr(skeleton), specs, examples)
+            new = key not in self._layouts
+            layout = Layout(skeleton, specs_of(tensors), examples) if new else self._layouts[key]
+            starts = offsets(layout.specs) if new else self._offsets[layout]
+            if new and check:
+                check(BatchRecord(layout, kept, following))
+            data = self._copy(tensors, starts)
+            self._offsets[layout], self._layouts[key] = starts, layout
+        self._data[len(self.records) :] = [data]
+        self.records.append(BatchRecord(layout, kept, following if number is None else number))
+        return self.records[-1] if new else None
 
     def _copy(self, tensors: list[Tensor], starts: list[int]) -> _InBlock | list[Tensor]:
         if self.device is None:
