@@ -1,5 +1,7 @@
 """`loss="exact"` against each example run alone, with the model's own loss."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -145,6 +147,21 @@ def test_label_smoothing(shift):
 def test_while_generating(metrics):
     found = exact(models.t5(), cls=transformers.Seq2SeqTrainer, args=GENERATE, **metrics)
     assert found == pytest.approx(one_at_a_time(*TASKS["seq2seq"]())[0], rel=1e-5)
+
+
+class Confident(torch.nn.Module):
+    """Gives the label a logit of 0, and each of 2**17 other classes one of -17."""
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = torch.full((*labels.shape, 2**17 + 1), -17.0).scatter(-1, labels[..., None], 0.0)
+        return {"loss": functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
+
+
+def test_the_small_probabilities_of_a_large_vocabulary_count():
+    trainer = make_trainer(Confident(), texts([2] * 2), compute_metrics=None)
+    expected = pytest.approx(math.log1p(2**17 * math.exp(-17)), abs=1e-5)
+    assert trainer.evaluate()["eval_loss"] != expected
+    assert outsan.patch(trainer, loss="exact").evaluate()["eval_loss"] == expected
 
 
 def test_question_answering():

@@ -45,12 +45,13 @@ class NoExactLoss(OutsanValueError):
     """No known formula gives the trainer's loss."""
 
 
-# A formula gives the loss at each label and whether it counts, or None if it does not fit these tensors.
-Formula = Callable[[Tensor, Tensor], "tuple[Tensor, Tensor] | None"]
+# A formula gives the loss at each label as torch computes it, the correction for torch's rounding, and
+# whether the label counts. It gives None if it does not fit these tensors.
+Formula = Callable[[Tensor, Tensor], "tuple[Tensor, Tensor, Tensor] | None"]
 
 
 def _cross_entropy(shifted: bool, smoothing: float) -> Formula:
-    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         *positions, classes = logits.shape
         if labels.is_floating_point() or not positions or (shifted and labels.ndim < 2):
             return None
@@ -64,24 +65,28 @@ def _cross_entropy(shifted: bool, smoothing: float) -> Formula:
         labels = labels.reshape(-1).long()
         counted = (labels >= 0) & (labels < classes)
         rows, labels, wanted = logits.reshape(-1, classes), labels * counted, counted.tolist()
-        terms = torch.zeros_like(labels, dtype=torch.float32)
+        terms, corrections = labels.new_zeros((2, len(labels)), dtype=torch.float32)
         size = max((_CPU_PIECE if rows.is_cpu else _PIECE) // classes, 1)
         for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
             if any(wanted[piece]):  # Padding and prompts are often most of a batch.
-                terms[piece] = functional.cross_entropy(
-                    rows[piece].float(), labels[piece], reduction="none", label_smoothing=smoothing
-                )
-        return terms, counted
+                log_probs = rows[piece].float().log_softmax(-1)
+                terms[piece] = functional.nll_loss(log_probs, labels[piece], reduction="none")
+                if smoothing:
+                    terms[piece] = (1 - smoothing) * terms[piece] - smoothing * log_probs.mean(-1)
+                # On a CPU, log_softmax adds in sequence, and so loses the smallest probabilities of a large
+                # vocabulary. `sum` adds in a tree, and finds them.
+                corrections[piece] = log_probs.exp_().sum(-1).log()
+        return terms, corrections, counted
 
     return formula
 
 
 def _elementwise(loss: Callable[..., Tensor]) -> Formula:
-    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor] | None:
+    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         if labels.numel() != logits.numel():
             return None
         terms = loss(logits.float(), labels.float().view_as(logits), reduction="none")
-        return terms, torch.ones_like(terms, dtype=torch.bool)
+        return terms, torch.zeros_like(terms), torch.ones_like(terms, dtype=torch.bool)
 
     return formula
 
@@ -104,17 +109,17 @@ class ExactLoss:
         if loss is None:
             return None
         pairs, reported = self._pairs(output, inputs), float(loss.detach().float().mean())
-        found = {name: terms for name, formula in self._formulas.items() if (terms := _terms(formula, pairs))}
+        found = {name: both for name, formula in self._formulas.items() if (both := _terms(formula, pairs))}
         errors = {
-            (name, extra): _distance(terms, reported - extra)
-            for name, terms in found.items()
+            (name, extra): _distance(rounded, reported - extra)
+            for name, (rounded, _) in found.items()
             for extra in self._aux(output)
         }
         # The model may have worked in the precision of its logits.
         tolerance = max(3e-5, *(2 * torch.finfo(t.dtype).eps for t in (loss, *(each for each, _ in pairs))))
         best = min(errors, key=errors.__getitem__, default=None)
         if best is None or errors[best] > tolerance:
-            means = ", ".join(f"{name} gives {_mean(terms):.6g}" for name, terms in found.items())
+            means = ", ".join(f"{name} gives {_mean(terms):.6g}" for name, (terms, _) in found.items())
             means = means or "its logits and labels fit no cross-entropy and no mean squared error"
             raise NoExactLoss(
                 f"loss='exact' cannot reproduce this trainer's loss: its step gives {reported:.6g} for a "
@@ -124,7 +129,7 @@ class ExactLoss:
         self._formulas = {name: formula for name, formula in self._formulas.items() if name in close}
         if best[1]:
             self._options.warn("aux_loss")
-        return found[best[0]]
+        return found[best[0]][1]
 
     def _pairs(self, output: Any, inputs: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Each tensor of labels with its logits: `logits`, or the first outputs, as in question answering."""
@@ -160,15 +165,18 @@ class ExactLoss:
             yield float(aux)
 
 
-def _terms(formula: Formula, pairs: list[tuple[Tensor, Tensor]]) -> Terms | None:
-    sums, counts = [], []
+def _terms(formula: Formula, pairs: list[tuple[Tensor, Tensor]]) -> tuple[Terms, Terms] | None:
+    """The terms as torch rounds them, which the trainer's loss must match, and the corrected ones."""
+    by_pair = []
     for logits, labels in pairs:
         if (found := formula(logits, labels)) is None:
             return None
-        terms, counted = (each.reshape(len(labels), -1).cpu() for each in found)
-        sums.append(terms.double().where(counted, 0.0).sum(1))
-        counts.append(counted.sum(1))
-    return Terms(torch.stack(sums).sum(0), torch.stack(counts).sum(0)) if pairs else None
+        *values, counted = (each.reshape(len(labels), -1).cpu() for each in found)
+        by_pair.append([*(each.double().where(counted, 0.0).sum(1) for each in values), counted.sum(1)])
+    if not by_pair:
+        return None
+    sums, corrections, counts = (torch.stack(each).sum(0) for each in zip(*by_pair, strict=True))
+    return Terms(sums, counts), Terms(sums + corrections, counts)
 
 
 def _mean(terms: Terms) -> float:
