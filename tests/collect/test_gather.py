@@ -1,5 +1,8 @@
 """Real gloo groups against one process."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -190,6 +193,26 @@ def gather_without_room_on_one_rank(folder):
 
 def test_a_full_disk_on_one_rank(tmp_path):
     assert run_on_ranks(2, gather_without_room_on_one_rank, tmp_path) == [2000, 2000]
+
+
+def gather_without_memory_on_one_rank():
+    import resource
+
+    before, own = resource.getrlimit(resource.RLIMIT_AS), torch.zeros(2**25)
+    if dist.get_rank():
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + own.nbytes, before[1]))
+    try:
+        with pytest.raises(OutsanError, match=r"On rank 1: .*256.* cannot be allocated"):
+            outsan.gather(own)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    return len(outsan.gather(A))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_one_rank_has_no_memory_for_the_result():
+    assert run_on_ranks(2, gather_without_memory_on_one_rank, timeout=60) == [4, 4]
 
 
 def gather_long_runs():

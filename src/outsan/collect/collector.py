@@ -103,7 +103,7 @@ class Collector:
                 warnings.warn(message, OutsanWarning, stacklevel=5)
             return plan
 
-        return join(ranks, lambda: self._store, plan_for)
+        return join(ranks, self._store, plan_for)
 
 
 def gather(
@@ -116,13 +116,11 @@ def gather(
     Raises:
         StructureMismatchError: The ranks' batches cannot be joined.
     """
-
-    def hold() -> Store:
+    ranks = Ranks.of(group)
+    with ranks.sharing_errors():
         store, plain = Store(_parse_pad(pad), device=None), sanitize(output, copy=False)
         store.add(plain, lists=_locate(plain, paths.parse(per_example, "per_example")))
-        return store
-
-    return join(Ranks.of(group), hold, lambda records: Plan(records, lambda record: f"rank {record.rank}"))
+    return join(ranks, store, lambda records: Plan(records, lambda record: f"rank {record.rank}"))
 
 
 def _locate(plain: Plain, per_example: tuple[str, ...]) -> list[Keys]:

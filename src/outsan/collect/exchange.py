@@ -32,7 +32,7 @@ _MAPPED = 32 << 20
 
 def join(
     ranks: Ranks,
-    get_store: Callable[[], Store],
+    store: Store,
     plan_for: Callable[[list[BatchRecord]], Plan],
     *,
     pad_for: Callable[[Keys, Spec], float] | None = None,
@@ -41,20 +41,15 @@ def join(
     """The batches of all `ranks`, joined.
 
     Args:
-        get_store: Gives this rank's store. If it raises, every rank does.
         plan_for: Plans the join, given all records in rank order. It must keep each rank's in their order.
         pad_for: The padding of a tensor of the result, where that is not the store's.
         consume: The store is not needed afterwards, so each batch is freed once it is copied.
     """
-    stores: list[Store] = []
-
-    def describe() -> tuple[list[BatchRecord], float, bool, bytearray]:
-        stores.append(store := get_store())
-        # The first round is often the only one, so it comes along.
-        first = next(_rounds(store.records), range(0)) if ranks.size > 1 else range(0)
-        return store.records, store.pad, store.folder is not None, _pack(store, first)
-
-    by_rank, pads, spills, packed = zip(*ranks.all_gather(describe), strict=True)
+    # The first round is often the only one, so it comes along with the records.
+    with ranks.sharing_errors():
+        first = _pack(store, next(_rounds(store.records), range(0))) if ranks.size > 1 else bytearray()
+    described = ranks.all_gather((store.records, store.pad, store.folder is not None, first))
+    by_rank, pads, spills, packed = zip(*described, strict=True)
     _require_one_pad(pads)
     for rank, records in enumerate(by_rank):
         for record in records:
@@ -64,17 +59,18 @@ def join(
     for index, record in enumerate(plan.records):
         indices[record.rank].append(index)
 
-    store, own = stores[0], indices[ranks.rank]
+    own = indices[ranks.rank]
     with torch.inference_mode(False), ExitStack() as cleanup:
         allocate = partial(_allocate, store, plan, own, consume, cleanup)
-        # Only a large or spilled result is likely to fail on one rank alone. `gather` joins just one batch.
-        large = store.device is not None and offsets(plan.specs)[-1] >= _LARGE
+        # Only a large or spilled result is likely to fail on one rank alone.
+        large = offsets(plan.specs)[-1] >= _LARGE
         targets, file = ranks.run(allocate) if large or any(spills) else allocate()
         pairs = zip(plan.paths, plan.specs, strict=True)
         joining = Join(plan, targets, [pad_for(*pair) if pad_for else store.pad for pair in pairs])
         for turn, rounds in enumerate(zip_longest(*map(_rounds, by_rank), fillvalue=range(0))):
             if turn and ranks.size > 1:
-                packed = tuple(ranks.all_gather(partial(_pack, store, rounds[ranks.rank])))
+                with ranks.sharing_errors():
+                    packed = tuple(ranks.all_gather(_pack(store, rounds[ranks.rank])))
             for rank, numbers in enumerate(rounds):
                 if rank != ranks.rank:
                     _receive(ranks, plan, joining, [indices[rank][n] for n in numbers], Block(packed[rank]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -66,49 +67,50 @@ class Ranks:
         device = "cpu" if "cpu" in kinds or not kinds else kinds[0]
         return cls(group, dist.get_rank(group), dist.get_world_size(group), device)
 
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """An exception in the block is raised on the other ranks too, by their next exchange."""
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1 and not hasattr(error, "_is_shared"):
+                self._exchange(pickle.dumps(("", _Failure.of(error))), error)
+            raise
+
     def run(self, action: Callable[[], Value]) -> Value:
         """This rank's `action()`. If it raises on any rank, every rank raises."""
+        with self.sharing_errors():
+            result = action()
+        self.all_gather(None, "is storing or joining")
+        return result
+
+    def all_gather(self, value: Value, stage: str = "is joining") -> list[Value]:
+        """Every rank's `value`. If a rank shares an error instead, or is at another `stage`, all raise."""
         if self.size == 1:
-            return action()
-        results: list[Value] = []
-        self.all_gather(lambda: results.append(action()), "is storing or joining")
-        return results[0]
+            return [value]
+        with self.sharing_errors():
+            message = pickle.dumps((stage, value))
+        stages, values = zip(*self._exchange(message, None), strict=True)
+        for rank, other in enumerate(stages):
+            if other != stages[0]:
+                raise OutsanValueError(
+                    f"Rank 0 {stages[0]} but rank {rank} {other}. Give every rank the same number of batches."
+                )
+        return list(values)
 
-    def all_gather(self, action: Callable[[], Value], stage: str = "is joining") -> list[Value]:
-        """Every rank's `action()`. If it raises on any, or the ranks are at different stages, all raise."""
-        if self.size == 1:
-            return [action()]
-        try:
-            message = pickle.dumps((stage, action()))
-        except Exception as error:
-            self.share(error)
-            raise
-        return self._exchange(message, None)
-
-    def share(self, error: Exception) -> None:
-        """Raise `error` here and in the other ranks' next exchange. Return if they have it already."""
-        if self.size > 1 and not hasattr(error, "_is_shared"):
-            self._exchange(pickle.dumps(("", _Failure.of(error))), error)
-
-    def _exchange(self, message: bytes, cause: Exception | None) -> list[Any]:
+    def _exchange(self, message: bytes, cause: Exception | None) -> list[tuple[str, Any]]:
         message = len(message).to_bytes(_HEADER, "little") + message
         received = self._all_gather_bytes(message[:_FIRST_BYTES], _FIRST_BYTES)
         longest = _HEADER + max(int.from_bytes(each[:_HEADER], "little") for each in received)
         if longest > _FIRST_BYTES:
             received = self._all_gather_bytes(message, longest)
-        # pickle ignores the padding.
-        stages, values = zip(*(pickle.loads(each[_HEADER:]) for each in received), strict=True)
-        for rank, value in enumerate(values):
+        messages = [pickle.loads(each[_HEADER:]) for each in received]  # pickle ignores the padding.
+        for rank, (_, value) in enumerate(messages):
             if type(value) is _Failure:
                 error = value.error(rank)
                 vars(error)["_is_shared"] = True
                 raise error from cause
-        for rank, stage in enumerate(stages):
-            if stage != stages[0]:
-                raise OutsanValueError(
-                    f"Rank 0 {stages[0]} but rank {rank} {stage}. Give every rank the same number of batches."
-                )
-        return list(values)
+        return messages
 
     def _all_gather_bytes(self, data: bytes, length: int) -> list[memoryview]:
         own = torch.frombuffer(bytearray(data.ljust(length, b"\0")), dtype=torch.uint8)

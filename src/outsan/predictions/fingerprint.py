@@ -43,9 +43,9 @@ def of_examples(dataset: Any, ranks: Ranks) -> str:
             total += int(digest([start, fetch(dataset, range(start, min(start + _CHUNK, len(dataset))))]), 16)
         return total
 
-    return digest(
-        [len(dataset), sum(ranks.all_gather(lambda: restore_on_exit(read), "is reading the dataset"))]
-    )
+    with ranks.sharing_errors():
+        own = restore_on_exit(read)
+    return digest([len(dataset), sum(ranks.all_gather(own, "is reading the dataset"))])
 
 
 def of_generation(model: Any, options: Mapping[str, Any]) -> str:

@@ -127,12 +127,12 @@ class _Run:
             if generating
             else None,
         }
-
-        def start() -> list[int]:
-            folder.start(len(self._dataset), made_from)
-            return missing_positions(Predictions.load(folder.path, partial=True))
-
-        missing = ranks.all_gather(lambda: start() if first else [], "is opening the folder")[0]
+        missing = []
+        with ranks.sharing_errors():
+            if first:
+                folder.start(len(self._dataset), made_from)
+                missing = missing_positions(Predictions.load(folder.path, partial=True))
+        missing = ranks.all_gather(missing, "is opening the folder")[0]
         return ranks.run(folder.manifest), missing
 
     def _run(
@@ -169,7 +169,9 @@ class _Run:
         ) as progress:
             while current := ranks.run(partial(next, rounds, None)):
                 batches, inputs = current
-                ranks.run(partial(store, batches[shard], splitter.step(batches[shard], inputs)))
+                values = splitter.step(batches[shard], inputs)
+                with ranks.sharing_errors():
+                    store(batches[shard], values)
                 progress.set_postfix_str("one at a time" if splitter.one_by_one else "", refresh=False)
                 progress.update(sum(position >= 0 for batch in batches for position in batch))
         ranks.run(writer.flush)

@@ -57,21 +57,15 @@ class Splitter:
         return found
 
     def _step(self, positions: list[int], collate: Callable[[], Any]) -> list[dict[str, Any]] | None:
-        ranks, batches, values = self._runner.ranks, [], {}
-
-        def run() -> tuple[BatchRecord, dict[Keys, bool], dict[str, str]]:
-            batches.append(batch := self._runner.run(self._runner.trainer._prepare_input(collate())))
-            step = cast(KeepingStep, batch.step)
-            self._by_path = step.by_path
-            values.update(self._values(batch))
+        ranks = self._runner.ranks
+        with ranks.sharing_errors():
+            batch = self._runner.run(self._runner.trainer._prepare_input(collate()))
+            step, values = cast(KeepingStep, batch.step), self._values(batch)
             skeleton, tensors = flatten(values)
-            real = array("q", dataset_positions(positions))
-            record = BatchRecord(
-                Layout(skeleton, specs_of(tensors), len(real)), real, self._steps, 1, ranks.rank
-            )
-            return record, batch.lists, step.absent
-
-        records, lists, absent = zip(*ranks.all_gather(run, "is taking a step"), strict=True)
+        self._by_path, real = step.by_path, array("q", dataset_positions(positions))
+        record = BatchRecord(Layout(skeleton, specs_of(tensors), len(real)), real, self._steps, 1, ranks.rank)
+        statuses = ranks.all_gather((record, batch.lists, step.absent), "is taking a step")
+        records, lists, absent = zip(*statuses, strict=True)
         for own, missing in zip(lists, absent, strict=True):
             self._measurements.lists |= own
             self.absent = {
@@ -79,13 +73,11 @@ class Splitter:
             }
         self._measure(list(records))
         self._steps, self._run = self._steps + 1, self._run + len(positions)
-        found: list[dict[str, Any]] = []
-
-        def take_apart() -> bool:
-            found.extend(self._take_apart(batches[0], values, len(positions)))
-            return len(found) == len(positions)
-
-        return found if all(ranks.all_gather(take_apart, "is taking a batch apart")) else None
+        with ranks.sharing_errors():
+            found = list(self._take_apart(batch, values, len(positions)))
+        return (
+            found if all(ranks.all_gather(len(found) == len(positions), "is taking a batch apart")) else None
+        )
 
     def _values(self, batch: Batch) -> dict[str, Plain]:
         """The predictions, and the labels as the collator made them: a step that generates pads its own."""
@@ -131,9 +123,9 @@ class Splitter:
             return lengths, {keys: tuple(node.shape) for keys, node in tensors if isinstance(node, Tensor)}
 
         # The smallest example differs most from its batch, which shows any padding that no mask marks.
-        smallest = self._runner.ranks.all_gather(
-            lambda: min(record.positions or (), key=size), "is measuring"
-        )[0]
+        with self._runner.ranks.sharing_errors():
+            smallest = min(record.positions or (), key=size)
+        smallest = self._runner.ranks.all_gather(smallest, "is measuring")[0]
         on_the_left = self._generation is not None and not self._encoder_decoder
         probe, collate = partial(self._runner.probe, read=read), partial(self._examples.collate, [smallest])
         return padding.measure(collate, probe, self._encoder_decoder, on_the_left, self._runner.options.warn)

@@ -59,7 +59,7 @@ class InMemory:
         self._store.add([(tensors, text)], lists=[()])
 
     def result(self, ranks: Ranks) -> Predictions:
-        shards: Any = join(ranks, lambda: self._store, lambda records: Plan(records, str), consume=True)
+        shards: Any = join(ranks, self._store, lambda records: Plan(records, str), consume=True)
         positions = {number: tensors[POSITIONS] for number, (tensors, _) in enumerate(shards)}
         readers = [
             Shard(list(tensors), tensors.__getitem__, bytes(text.tolist()).decode())

@@ -58,16 +58,17 @@ class Evaluation:
         self._latest_inputs: Any = None
         self._stacked: set[Keys] = set()
         self._losses: list[tuple[float, int]] = []
-        shard = partial(loader.shard_index, self._ranks.rank, runner.trainer.accelerator)
+        shard = loader.shard_index(self._ranks.rank, runner.trainer.accelerator)
         shards = self._ranks.all_gather(shard, "is starting to evaluate")
         self._first_of_shard = shards.index(shards[self._ranks.rank]) == self._ranks.rank
 
     def step(self, inputs: Any) -> tuple[Batch, bool]:
         """Run and record a batch. Also return whether it has as many tensors on every rank."""
-        batches: list[Batch] = []
         alone = Store(IGNORED, device=None) if self.metrics_at_each_step or not self._concatenated else None
         self._latest = {}
-        statuses = self._ranks.all_gather(partial(self._step, inputs, batches, alone), "is taking a step")
+        with self._ranks.sharing_errors():
+            batch, own = self._step(inputs, alone)
+        statuses = self._ranks.all_gather(own, "is taking a step")
         for rank, status in enumerate(statuses):
             if status.fields != statuses[0].fields:
                 sides = f"rank 0 returned {statuses[0].fields} but rank {rank} returned {status.fields}"
@@ -77,7 +78,6 @@ class Evaluation:
             self._measurements.lists |= status.lists
             self._stacked |= status.stacked
             self._losses.append(status.loss if isinstance(status.loss, tuple) else self._loss_of(status.loss))
-        [batch] = batches
         if batch.values and alone is not None:
             self._latest = self._unstack(batch.values if self._ranks.size == 1 else self._join(alone, False))
             if self._kept and not self._concatenated:
@@ -85,14 +85,14 @@ class Evaluation:
         self.steps += 1
         return batch, len({status.tensors for status in statuses}) == 1
 
-    def _step(self, inputs: Any, batches: list[Batch], alone: Store | None) -> _Status:
+    def _step(self, inputs: Any, alone: Store | None) -> tuple[Batch, _Status]:
         rows = count_rows(self._runner.trainer, inputs)
         positions = self._loader.positions(self.steps, self._ranks.rank, rows)
         real = [position for position in positions if position >= 0]
         wanted = self._first_of_shard and (bool(real) or not positions)
         if wanted and not self._loader.indexed:
             self._latest_inputs = copy.copy(inputs)
-        batches.append(batch := self._runner.run(inputs))
+        batch = self._runner.run(inputs)
         values, terms = batch.values, batch.terms
         if (values or terms) and self._loader.hides_fillers:
             self._options.warn("hidden fillers")
@@ -106,7 +106,7 @@ class Evaluation:
             alone.add(values, positions, number=self.steps)
         loss = (terms.total(len(real), len(positions)) or real) if terms and wanted else (0.0, 0)
         fields = [*batch.returned] if batch.loss is None else ["loss", *batch.returned]
-        return _Status(fields, len(leaves(batch.returned)), batch.lists, batch.stacked, loss)
+        return batch, _Status(fields, len(leaves(batch.returned)), batch.lists, batch.stacked, loss)
 
     def _loss_of(self, positions: list[int]) -> tuple[float, int]:
         if not self._loader.indexed:
@@ -163,7 +163,7 @@ class Evaluation:
             return self._options.pad if keys[0] in ("predictions", "inputs") and integer else IGNORED
 
         try:
-            return join(self._ranks, lambda: store, plan_for, pad_for=pad_for, consume=True)
+            return join(self._ranks, store, plan_for, pad_for=pad_for, consume=True)
         except StructureMismatchError as error:
             error.args = (f"{error} To choose fields, patch with keep or drop.",)
             raise
@@ -173,10 +173,10 @@ class Evaluation:
         collate: Callable[[], Any] = partial(self._loader.collate, [positions[slot] for slot in slots])
         if not self._loader.indexed:
             # A stream cannot be read again, so this takes rows of the last batch of that record's rank.
-            rows = partial(_rows_of, self._latest_inputs, slots, len(positions))
-            own = self._ranks.rank == record.rank
-            shared = self._ranks.all_gather(lambda: rows() if own else {}, "is measuring")
-            collate = shared[record.rank].copy
+            with self._ranks.sharing_errors():
+                own = self._ranks.rank == record.rank
+                rows = _rows_of(self._latest_inputs, slots, len(positions)) if own else {}
+            collate = self._ranks.all_gather(rows, "is measuring")[record.rank].copy
         return self._runner.probe(collate, lambda batch: read(batch.values))
 
 

@@ -8,6 +8,7 @@ trainer. The stand-ins for those know the values by identity: they skip the work
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -36,12 +37,11 @@ def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool,
     own.watch(given.get("dataloader"))
     try:
         output = loop()
-    except Exception as error:
-        if own.involves_all_ranks:
-            own.ranks.share(error)
-        raise
+    except Exception:
+        with own.ranks.sharing_errors() if own.involves_all_ranks else nullcontext():
+            raise
     if own.involves_all_ranks:  # Hear of an exception that another rank met after its last step.
-        own.ranks.all_gather(lambda: None, "has finished evaluating")
+        own.ranks.all_gather(None, "has finished evaluating")
     return output
 
 

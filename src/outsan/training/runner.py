@@ -76,7 +76,7 @@ class Runner:
         return Step(self.trainer, self.options, for_exact_loss=self.exact_loss is not None)
 
     def run(self, inputs: Any) -> Batch:
-        """Run a step. Call this within `ranks.all_gather`, so that all ranks hear of a failure."""
+        """Run a step. Call this within `ranks.sharing_errors`, so that all ranks hear of a failure."""
         return restore_on_exit(partial(self._run, inputs))
 
     def _run(self, inputs: Any, overrides: Overrides) -> Batch:
@@ -116,7 +116,7 @@ class Runner:
         return Batch(step, given, loss, returned, values, terms, lists, stacked)
 
     def _after_status(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.ranks.all_gather(lambda: None, "is gathering within a step")
+        self.ranks.all_gather(None, "is gathering within a step")
         return collective(*args, **kwargs)
 
     def probe(self, collate: Callable[[], Any], read: Callable[[Batch], Result]) -> Result:
@@ -130,7 +130,9 @@ class Runner:
             preserve_random_state(overrides.on_exit, [self.trainer.args.device])
             return read(self.run(self.trainer._prepare_input(collate())))
 
-        return self.ranks.all_gather(lambda: restore_on_exit(run), "is measuring")[0]
+        with self.ranks.sharing_errors():
+            result = restore_on_exit(run)
+        return self.ranks.all_gather(result, "is measuring")[0]
 
 
 def _detached(values: Plain) -> Plain:
