@@ -10,31 +10,32 @@ from torch import Tensor
 
 from outsan.errors import OutsanValueError
 
-# All that the loop does with a gathered value, from 4.37 to 5.27, besides concatenating and reading it.
-_UNCHANGED = {torch.atleast_1d, Tensor.cpu, Tensor.detach, Tensor.repeat}
-_PROPERTIES = {Tensor.shape.__get__, Tensor.dtype.__get__}  # type: ignore[attr-defined]
+_EMPTY = torch.empty(0, device="cpu")
 
 
 class Deferred(Tensor):
-    """An empty tensor that stands for one field over some steps. `numpy()` gives the joined values."""
+    """An empty tensor that stands for one field over some steps. `numpy()` gives the joined values.
+
+    It allows what Trainer's loop does with a gathered value, from 4.37 to 5.27, and nothing else.
+    """
 
     read: Callable[[range], Any]
     steps: range
+    shape, dtype = _EMPTY.shape, _EMPTY.dtype
 
     @classmethod
     def of(cls, read: Callable[[range], Any], steps: range) -> Deferred:
-        deferred = torch.empty(0, device="cpu").as_subclass(cls)
+        deferred = _EMPTY.as_subclass(cls)
         deferred.read, deferred.steps = read, steps
         return deferred
 
+    def numpy(self, **_: Any) -> Any:
+        return self.read(self.steps)
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _UNCHANGED:
+        if function in (torch.atleast_1d, Tensor.cpu, Tensor.detach, Tensor.repeat):
             return args[0]
-        if function in _PROPERTIES:
-            return super().__torch_function__(function, types, args, kwargs)  # type: ignore[no-untyped-call]
-        if function is Tensor.numpy:
-            return args[0].read(args[0].steps)
         if function is torch.cat and all(type(part) is cls for part in args[0]):
             return cls.of(args[0][0].read, range(args[0][0].steps.start, args[0][-1].steps.stop))
         raise OutsanValueError(
