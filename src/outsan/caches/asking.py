@@ -7,6 +7,7 @@ import functools
 import inspect
 import logging
 import pickle
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -111,20 +112,24 @@ def _inputs(decoder: Any, family: Family) -> Iterator[dict[str, Any]]:
 @contextlib.contextmanager
 def _unnoticed() -> Iterator[None]:
     """Keep the model from warning, logging or advancing the random state."""
-    disabled = logging.root.manager.disable
+    thread, loggers = threading.get_ident(), (logging.root, *logging.root.manager.loggerDict.values())
+
+    def from_another_thread(_record: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
     # In inference mode, the fake tensors of torch 2.2 fail.
     with (
         warnings.catch_warnings(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.no_grad(),
+        contextlib.ExitStack() as cleanup,
     ):
         warnings.simplefilter("ignore")
-        logging.disable()
-        try:
-            yield
-        finally:
-            logging.disable(disabled)
+        for handler in {handler for logger in loggers for handler in getattr(logger, "handlers", ())}:
+            cleanup.callback(handler.removeFilter, from_another_thread)
+            handler.addFilter(from_another_thread)
+        yield
 
 
 class _ReadAsZeros(TorchDispatchMode):  # type: ignore[no-untyped-call]
