@@ -269,6 +269,15 @@ def test_padding_that_cannot_fit_names_the_value_and_loses_nothing():
         collector.result()
 
 
+def test_a_squeezed_batch_of_one_is_sorted_with_the_rest():
+    collector = Collector()
+    for index in ([2, 1], [0]):
+        collector.add({"score": torch.tensor(index).squeeze(), "loss": len(index)}, index=index)
+    assert_same(collector.result(), {"score": torch.arange(3), "loss": torch.tensor([2, 1])})
+    with pytest.raises(outsan.OutsanError, match="'score', batch 2 has 1 rows, which do not divide"):
+        collector.add({"score": 3, "loss": 2}, index=[3, 4])
+
+
 def test_packed_tokens_that_happen_to_divide_are_not_split_in_silence():
     lengths, index = [(1, 3), (4, 2)], [(3, 0), (2, 1)]
     tokens = [

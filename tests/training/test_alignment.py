@@ -69,6 +69,41 @@ def test_flattened_predictions_stay_beside_their_labels(grouping):
         assert outsan.patch(trainer).evaluate()["eval_accuracy"] == 1.0
 
 
+def test_packed_tokens_are_not_sorted_although_every_batch_divides_and_most_have_one_length(grouping):
+    # Sorted by length, one batch has 4 and 2 tokens. The other 19 look as if they had been padded.
+    data = texts([4, 2, 2, 2] * 9 + [2] * 4)
+    trainer = make_trainer(Echo(), args=grouping, preprocess_logits_for_metrics=labelled_tokens)
+    with pytest.warns(OutsanWarning, match="sampler's order.*'predictions'"):
+        result = outsan.patch(trainer).predict(data)
+    assert_same(result.predictions, result.label_ids[result.label_ids != -100])
+
+
+def flattened_tokens_of_a_stream():
+    args = {"accelerator_config": {"dispatch_batches": False}}
+    trainer = make_trainer(
+        Echo(), args=args, preprocess_logits_for_metrics=lambda x, _: x.argmax(-1).flatten()
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", OutsanWarning)
+        return outsan.patch(trainer).predict(Stream(texts([5, 5, 3, 3, 2, 2, 5]))).predictions.tolist()
+
+
+@pytest.mark.skipif(not has_argument("accelerator_config"), reason="this version lacks the option")
+def test_the_fillers_of_a_stream_are_cut_from_flattened_tokens():
+    tokens = torch.cat([example["labels"] for example in texts([5, 5, 3, 3, 2, 2, 5])]).tolist()
+    assert run_on_ranks(2, flattened_tokens_of_a_stream) == [tokens] * 2
+
+
+def repeated_rows_of_a_small_dataset():
+    model = Echo(lambda ids: {"twice": ids[:, 0].repeat_interleave(2)})
+    trainer = outsan.patch(make_trainer(model, args={"per_device_eval_batch_size": 4}), keep="twice")
+    return trainer.predict(DATA[:2]).predictions.tolist()
+
+
+def test_a_batch_that_holds_the_whole_dataset_twice():
+    assert run_on_ranks(2, repeated_rows_of_a_small_dataset) == [LABELS[:2, 0].repeat(2).tolist()] * 2
+
+
 def losses_when_grouped():
     trainer = make_trainer(Echo(), DATA, args=grouped() | INPUTS | {"per_device_eval_batch_size": 1})
     outsan.patch(trainer).evaluate()

@@ -20,6 +20,7 @@ from tests.trainers import collate, grouped, make_trainer
 FIELDS = {
     "tokens": lambda ids, size: ids[:, :, None].expand(-1, -1, size),
     "vector": lambda ids, size: ids[:, :1] + torch.arange(size),
+    "squeezed": lambda ids, size: ids[:, :1].squeeze(),
     "layers": lambda ids, size: tuple(ids[:, :1] + layer + torch.arange(size) for layer in range(size)),
     "listed": lambda ids, size: tuple(row[:1] + torch.arange(size) for row in ids),
     "layers first": lambda ids, size: ids[None, :, :1] + torch.arange(size)[:, None, None],
@@ -84,6 +85,8 @@ def check(found, names, size, lengths, batch_size):
             assert [each.tolist() for each in value] == [entry.tolist() for (entry,) in alone]
         elif name == "layers first":
             np.testing.assert_array_equal(value, torch.cat(alone, 1))
+        elif name == "squeezed":
+            np.testing.assert_array_equal(value, torch.stack(alone))
         elif name == "flattened":
             np.testing.assert_array_equal(value[value > 0], torch.cat(alone))
         elif name == "in blocks":
@@ -108,6 +111,8 @@ def check(found, names, size, lengths, batch_size):
 @example(names=list(FIELDS), size=3, lengths=[3] * 7, batch_size=3, grouping=True)
 @example(names=["packed"], size=1, lengths=[1, 3, 3, 1, 3], batch_size=2, grouping=False)
 @example(names=["packed"], size=1, lengths=[1, 3, 2, 2], batch_size=2, grouping=True)
+@example(names=["squeezed"], size=1, lengths=[1, 3, 2, 1, 3], batch_size=2, grouping=True)
+@example(names=["squeezed"], size=1, lengths=[1, 3, 2, 1, 3], batch_size=1, grouping=True)
 def test_the_result_is_that_of_the_examples_one_at_a_time(ranks, names, size, lengths, batch_size, grouping):
     arguments = names, size, lengths, batch_size, grouping
     for found in run_on_ranks(ranks, predict, *arguments) if ranks > 1 else [predict(*arguments)]:

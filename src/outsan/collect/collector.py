@@ -72,9 +72,8 @@ class Collector:
         plain = sanitize(output, copy=False)
         if first := self._store.add(plain, positions, _locate(plain, self._per_example), check=self._check):
             specs = (first.layout.specs[leaf] for leaf in leaves(first.layout.skeleton) if type(leaf) is int)
-            self._kinds.setdefault(
-                tuple((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in specs), first
-            )
+            kinds = ((dtype, len(shape), shape[:1] == (0,)) for shape, dtype in specs)
+            self._kinds.setdefault((first.layout.examples == 1, *kinds), first)
 
     def _check(self, record: BatchRecord) -> None:
         Plan([*self._kinds.values(), record], lambda each: each.name(1))

@@ -6,7 +6,7 @@ Every rank makes the same plan from the same records, so every rank finds the sa
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -56,7 +56,7 @@ class Plan:
         self,
         records: Sequence[BatchRecord],
         name: Callable[[BatchRecord], str],
-        split: Callable[[Keys], Split | None] = lambda _: Split(),
+        splits: Mapping[Keys, Split | None] | None = None,
         *,
         sort: bool = True,
     ) -> None:
@@ -64,10 +64,11 @@ class Plan:
 
         Args:
             name: Words a record for messages.
-            split: How the value at some keys divides among examples. With None it stays whole.
+            splits: How values divide among examples; any other stays whole. By default each divides along
+                dimension 0, unless it is 0-d in every batch.
             sort: Put the examples in dataset order, each once. No value may then be in several blocks.
         """
-        self.records, self._name = records, name
+        self.records, self._name, self._splits = records, name, splits
         self.specs: list[Spec] = []
         self.paths: list[Keys] = []
         self.uneven: list[Keys] = []
@@ -84,7 +85,7 @@ class Plan:
             joined = []
             for keys, leaf in found[records[0].layout].items():
                 join = self._join_lists if type(leaf) is PerExample else self._join_tensors
-                joined.append(join(keys, {layout: each[keys] for layout, each in found.items()}, split(keys)))
+                joined.append(join(keys, {layout: each[keys] for layout, each in found.items()}))
             self.skeleton = refill(records[0].layout.skeleton, joined)
 
     def route(self, index: int, number: int) -> Route | None:
@@ -130,8 +131,9 @@ class Plan:
             raise self._mismatch(keys, self.records[0], _phrase(first), record, _phrase(second), cure)
         return {keys: node for keys, node in own.items() if type(node) not in CONTAINERS}
 
-    def _join_tensors(self, keys: Keys, numbers: dict[Layout, int], split: Split | None) -> int:
+    def _join_tensors(self, keys: Keys, numbers: dict[Layout, int]) -> int:
         specs = {layout: layout.specs[number] for layout, number in numbers.items()}
+        split = self._split(keys, any(shape and shape[0] for shape, _ in specs.values()))
         if (alike := (split, *specs.values())) not in self._measured:  # Layers are mostly of one shape.
             self._measured[alike] = self._measure(keys, specs, split)
         spec, dim, rows = self._measured[alike]
@@ -142,7 +144,6 @@ class Plan:
 
     def _measure(self, keys: Keys, specs: dict[Layout, Spec], split: Split | None) -> tuple[Spec, int, _Rows]:
         """The joined tensor, the dimension to join along, and the rows there."""
-        split = split if all(spec.shape for spec in specs.values()) else None
         dim = split.dim if split else 0
         sizes = {layout: spec.shape[dim] if spec.shape else 1 for layout, spec in specs.items()}
         # Empty tensors, often just `torch.empty(0)`, are ignored when the shape and dtype are chosen.
@@ -156,9 +157,10 @@ class Plan:
         shape[dim] = rows.total
         return Spec(tuple(shape), dtype), dim, rows
 
-    def _join_lists(self, keys: Keys, lists: dict[Layout, PerExample], split: Split | None) -> list[Any]:
+    def _join_lists(self, keys: Keys, lists: dict[Layout, PerExample]) -> list[Any]:
         """Each tensor of each entry goes, as it is, to a tensor of its own."""
-        rows = self._rows(keys, {layout: len(each.entries) for layout, each in lists.items()}, split)
+        sizes = {layout: len(each.entries) for layout, each in lists.items()}
+        rows = self._rows(keys, sizes, self._split(keys, True))
         self.uneven += [keys] * rows.uneven
         joined: list[Any] = [None] * rows.total
         for index, record in enumerate(self.records):
@@ -174,6 +176,11 @@ class Plan:
                     }
                     joined[row] = map_leaves(targets.__getitem__, entry)
         return joined
+
+    def _split(self, keys: Keys, has_rows: bool) -> Split | None:
+        if self._splits is not None:
+            return self._splits.get(keys)
+        return Split() if has_rows else None
 
     def _new_target(self, keys: Keys, spec: Spec) -> int:
         self.specs.append(spec)

@@ -103,7 +103,7 @@ class Splitter:
             record for record in records if not self._known.issuperset(self._slots(record.layout.skeleton))
         ]
         if new or self._run < CONFIRMED:
-            self._splits |= self._measurements.splits(records, dividing=True)
+            self._splits |= self._measurements.splits(records, divide_all=True)
         for record in new:
             if not self._known.issuperset(slots := self._slots(record.layout.skeleton)):
                 self._known.update(slots)

@@ -6,6 +6,8 @@ run again in a batch of another size. Every rank sees the same sizes, so all run
 
 from __future__ import annotations
 
+import math
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from outsan.collect.plan import Plan, Split
-from outsan.collect.record import BatchRecord, Spec, mark_lists
+from outsan.collect.record import BatchRecord, Spec, dataset_positions, mark_lists
 from outsan.paths import Keys
 from outsan.plain.tree import Plain, leaves, map_leaves, nodes
 
@@ -46,11 +48,12 @@ class Measurements:
         self._probed: list[Sizes] = []
         self._batches: list[Sizes] = []
         self._records: list[BatchRecord] = []
+        self._divided: list[BatchRecord] = []  # The records that are to be sorted, or to lose fillers.
 
     def plan(self, records: list[BatchRecord], name: Callable[[BatchRecord], str], sort: bool) -> Plan:
         """Plan the join of `records`, in dataset order if `sort` and every value allows it."""
         filled = not all(map(_has_no_filler, records))
-        splits = self.splits(records, filled or sort)
+        splits = self.splits(records, sort)
         for keys, split in splits.items():
             if filled and split is None:
                 self._warn("fillers", keys)
@@ -60,17 +63,16 @@ class Measurements:
         lists = [keys for keys in splits if self.lists.get(keys)]
         layouts = {record.layout for record in records}
         marked = {layout: replace(layout, skeleton=mark_lists(layout.skeleton, lists)) for layout in layouts}
-        return Plan(
-            [replace(each, layout=marked[each.layout]) for each in records], name, splits.get, sort=sort
-        )
+        return Plan([replace(each, layout=marked[each.layout]) for each in records], name, splits, sort=sort)
 
-    def splits(self, records: list[BatchRecord], dividing: bool) -> dict[Keys, Split | None]:
+    def splits(self, records: list[BatchRecord], divide_all: bool) -> dict[Keys, Split | None]:
         """How each per-example list and each tensor outside those divides, or None if it does not.
 
-        Unless the values are to be divided, only the dimension to join along is measured.
+        Unless a record has fillers or all are to be divided, only the dimension to join along is measured.
         """
         # A batch with fillers is the one to measure. Failing that, the last is at hand even in a stream.
         self._records = sorted((each for each in records[::-1] if each.positions), key=_has_no_filler)
+        self._divided = [each for each in self._records if divide_all or not _has_no_filler(each)]
         self._batches = [_sizes_of(each) for each in {each.layout: each for each in self._records}.values()]
         splits: dict[Keys, Split | None] = {}
         for keys, node in (pair for _, found in self._batches[::-1] for pair in found.items()):
@@ -78,8 +80,9 @@ class Measurements:
                 continue
             if _is_list(node) and self._is_per_example(keys):
                 self.lists[keys], splits[keys] = True, self._split_list(keys)
-            elif type(node) is Spec and node.shape:
-                splits[keys] = self._split_tensor(keys, dividing)
+            elif type(node) is Spec and (node.shape or all(n == 1 for n, _ in _at(keys, self._batches))):
+                # In a batch of one, a 0-d value may be a row that `squeeze()` took the dimension from.
+                splits[keys] = self._split_tensor(keys, bool(self._divided))
         return splits
 
     def is_listed(self, keys: Keys) -> bool:
@@ -138,18 +141,31 @@ class Measurements:
         """The split of a value such as beams, pairs or flattened tokens, if each example has as many rows."""
         if any(_rows(spec) % examples for examples, spec in _at(keys, self._batches + self._probed)):
             return None
-        fitting: list[set[int]] = []
-        confirmed = 0
-        for record in self._records:
+
+        def width(record: BatchRecord) -> int:
             examples, found = _sizes_of(record)
-            if examples > 1 and keys in found and confirmed < CONFIRMED:
-                # With padding, each example has as many rows as the longest has alone. Packed rows are fewer.
-                longest = max(_rows(self._in_batch(record, (slot,), keys)) for slot in range(examples))
-                if _rows(found[keys]) != examples * longest:
-                    return None
-                if longest > 1 and not self._generating:  # `generate` puts an example's rows side by side.
-                    fitting.append(self._blocks(record).get(keys, set()))
-                confirmed += examples
+            return _rows(found[keys]) // examples
+
+        def longest(record: BatchRecord) -> int:
+            slots = range(len(record.positions or ()))
+            return max(_rows(self._in_batch(record, (slot,), keys)) for slot in slots)
+
+        records = [r for r in self._divided if len(r.positions or ()) > 1 and keys in _sizes_of(r)[1]]
+        if not records:
+            return Split()
+        some = records[: math.ceil(CONFIRMED / max(examples for examples, _ in self._batches))]
+        narrow, wide = min(records, key=width), max(records, key=width)
+        # With padding, each example has as many rows as the longest has alone. Packed rows are fewer.
+        if any(width(record) != longest(record) for record in (*some, narrow, wide)):
+            return None
+        if narrow is not wide:  # Length grouping may have given each of those batches examples of one length.
+            mixed = replace(
+                wide, positions=array("q", [max(each.positions or ()) for each in (narrow, wide)])
+            )
+            if _rows(self._in_batch(mixed, (0, 1), keys)) != 2 * longest(mixed):
+                return None
+        # `generate` puts an example's rows side by side.
+        fitting = [self._blocks(r).get(keys, set()) for r in some if width(r) > 1 and not self._generating]
         blocks = set.intersection(*fitting) if fitting else {1}
         return Split(0, *blocks) if len(blocks) == 1 else None
 
@@ -176,9 +192,8 @@ class Measurements:
         return self._once((keys, slots), partial(self._in_batch, record, slots, keys))
 
     def _in_batch(self, record: BatchRecord, slots: tuple[int, ...], keys: Keys) -> Any:
-        found = self._once(
-            (record.rank, record.number, slots), partial(self._probe, record, slots, _specs_by_keys)
-        )
+        batch = (record.rank, record.number, slots, *(record.positions or ()))
+        found = self._once(batch, partial(self._probe, record, slots, _specs_by_keys))
         if not any(found is each for _, each in self._probed):
             self._probed.append((len(slots), found))
         if type(found.get(keys)) not in {type(node) for _, node in _at(keys, self._batches)}:
@@ -187,7 +202,10 @@ class Measurements:
 
     def _blocks(self, record: BatchRecord) -> dict[Keys, set[int]]:
         """The numbers of blocks that fit each value with several rows per example, in the batch reversed."""
-        slots = range(len(record.positions or ()))
+        # Repeats would fit several. A stream has no positions to tell them by.
+        positions = dataset_positions(record.positions or ())
+        distinct = [positions.index(position) for position in dict.fromkeys(positions)]
+        slots = distinct if len(distinct) > 1 else list(range(len(positions)))
 
         def measure() -> Any:
             forwards: dict[Keys, Tensor] = {}
