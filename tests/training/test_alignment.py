@@ -104,6 +104,22 @@ def test_a_batch_that_holds_the_whole_dataset_twice():
     assert run_on_ranks(2, repeated_rows_of_a_small_dataset) == [LABELS[:2, 0].repeat(2).tolist()] * 2
 
 
+def test_batches_that_are_not_concatenated_keep_the_samplers_order_with_a_warning(grouping):
+    trainer = make_trainer(Echo(), args=grouping | {"eval_do_concat_batches": False})
+    torch.manual_seed(0)
+    expected = trainer.predict(DATA).label_ids
+    torch.manual_seed(0)
+    with pytest.warns(OutsanWarning, match="sampler's order.*not concatenated"):
+        assert_same(outsan.patch(trainer).predict(DATA).label_ids, expected)
+
+
+def test_preprocessing_may_return_nothing():
+    trainer = make_trainer(Echo(), preprocess_logits_for_metrics=lambda *_: None)
+    result = outsan.patch(trainer).predict(DATA)
+    assert (result.predictions, trainer.compute_metrics.calls) == (None, [])
+    assert_same(result.label_ids, LABELS)
+
+
 def losses_when_grouped():
     trainer = make_trainer(Echo(), DATA, args=grouped() | INPUTS | {"per_device_eval_batch_size": 1})
     outsan.patch(trainer).evaluate()

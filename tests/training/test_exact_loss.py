@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -176,6 +177,71 @@ def test_question_answering():
     ]
     expected = one_at_a_time(model, data, lambda _: 1)[0]
     assert exact(model, data, data_collator=collate_any) == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_answer_whose_end_was_truncated():
+    model, rows = bert("question-answering"), [each["input_ids"] for each in texts([5] * 4)]
+    ends = [3, 9, 3, 4]
+    data = [
+        {"input_ids": ids, "start_positions": torch.tensor(1), "end_positions": torch.tensor(end)}
+        for ids, end in zip(rows, ends, strict=True)
+    ]
+    with torch.no_grad():
+        output = model(torch.stack(rows))
+    terms = [-row.log_softmax(0)[1] for row in output.start_logits]
+    terms += [-row.log_softmax(0)[end] for row, end in zip(output.end_logits, ends, strict=True) if end < 5]
+    assert exact(model, data, data_collator=collate_any) == pytest.approx(float(sum(terms)) / 7, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_learned_prompt_predicts_the_first_label(dtype):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model, data = peft.get_peft_model(sharp(llama()), config).to(dtype).eval(), texts([20, 30, 25])
+    args = {"label_names": ["labels"], "per_device_eval_batch_size": 1}
+    expected = one_at_a_time(model, data, tokens(0))[0]
+    assert exact(model, data, args=args) == pytest.approx(expected, rel=1e-5)
+
+
+def test_preprocessing_may_edit_the_logits_and_labels():
+    def preprocess(logits, labels):
+        labels[labels == -100], logits[..., 3] = 0, -1e4
+        return logits.argmax(-1)
+
+    found = exact(sharp(llama()), preprocess_logits_for_metrics=preprocess)
+    assert found == pytest.approx(one_at_a_time(*TASKS["causal"]())[0], rel=1e-5)
+
+
+def test_labels_need_not_be_the_first_of_the_label_names():
+    found = exact(sharp(llama()), args={"label_names": ["attention_mask", "labels"]})
+    assert found == pytest.approx(one_at_a_time(*TASKS["causal"]())[0], rel=1e-5)
+
+
+class NearlyRight(torch.nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = labels + 1e-3
+        return {"loss": self.loss(logits, labels.float()), "logits": logits}
+
+
+def test_a_small_loss_is_confirmed_as_closely_as_a_large_one():
+    assert exact(NearlyRight(functional.mse_loss), texts([4] * 4)) == pytest.approx(1e-6, rel=1e-2)
+    with pytest.raises(outsan.OutsanError, match="cannot reproduce"):
+        exact(NearlyRight(functional.huber_loss), texts([4] * 4))
+
+
+def test_a_loss_that_needs_num_items_in_batch_is_told_why_it_has_none():
+    class Counting(transformers.Trainer):
+        def prediction_step(self, model, inputs, *_, **__):
+            return self.compute_loss(model, inputs, num_items_in_batch=5).detach(), None, None
+
+        def compute_loss(self, model, inputs, num_items_in_batch=None):
+            return model(**inputs).loss / num_items_in_batch
+
+    with pytest.raises(outsan.OutsanError, match=r"NoneType.*passes num_items_in_batch=None"):
+        exact(llama(), cls=Counting)
 
 
 @pytest.mark.parametrize("mixed", [True, False])

@@ -96,6 +96,13 @@ class Evaluation:
         values, terms = batch.values, batch.terms
         if (values or terms) and self._loader.hides_fillers:
             self._options.warn("hidden fillers")
+        if (
+            values
+            and self._kept
+            and self._loader.shuffled
+            and not (self._loader.indexed and self._concatenated)
+        ):
+            self._options.warn("unsorted")
         if values and "loss" in self._runner.included and (terms or _is_one_number(batch.loss)):
             values["losses"] = (
                 terms.means(len(positions)) if terms else batch.loss.detach().repeat(len(positions))
@@ -131,8 +138,6 @@ class Evaluation:
         """The fields of `steps` as NumPy arrays. Unless read before, they are all that is stored."""
         if self._kept and steps not in self._arrays:
             store, self._store = self._store, Store(IGNORED, folder=self._options.spill)
-            if sort and self._loader.shuffled and not self._loader.indexed:
-                self._options.warn("unknown order")
             joined = self._join(store, sort and self._loader.shuffled and self._loader.indexed)
             self._arrays[steps] = map_leaves(Tensor.numpy, self._unstack(joined or {}))
         return self._arrays.get(steps, {})

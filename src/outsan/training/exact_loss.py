@@ -16,6 +16,7 @@ from outsan.training.options import IGNORED, Options
 # Logits are reduced in pieces of this many values, so that no second tensor of their size is needed. On a
 # CPU, a piece that fits the cache takes half the time.
 _CPU_PIECE, _PIECE = 1 << 18, 1 << 24
+_SQUARED = "mean squared error"
 
 
 class Terms(NamedTuple):
@@ -50,16 +51,22 @@ class NoExactLoss(OutsanValueError):
 Formula = Callable[[Tensor, Tensor], "tuple[Tensor, Tensor, Tensor] | None"]
 
 
-def _cross_entropy(shifted: bool, smoothing: float) -> Formula:
+def _cross_entropy(shifted: bool, smoothing: float, from_prefix: bool = False) -> Formula:
+    """With `from_prefix`, the last position in front of the tokens predicts the first label, as in PEFT."""
+
     def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
         *positions, classes = logits.shape
         if labels.is_floating_point() or not positions or (shifted and labels.ndim < 2):
             return None
+        # Prompt tuning and some multimodal models put positions of their own in front.
+        prefix = max(positions[1] - labels.shape[1], 0) if len(positions) == labels.ndim == 2 else 0
+        if from_prefix and not prefix:
+            return None
         if shifted:
-            labels = functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
-        if len(positions) == labels.ndim == 2 and positions[1] > labels.shape[1]:
-            # Prompt tuning and some multimodal models put positions of their own in front.
-            labels = functional.pad(labels, (positions[1] - labels.shape[1], 0), value=IGNORED)
+            kept, prefix = (labels, prefix - 1) if from_prefix else (labels[..., 1:], prefix)
+            labels = functional.pad(kept, (prefix, 1), value=IGNORED)
+        elif prefix:
+            labels = functional.pad(labels, (prefix, 0), value=IGNORED)
         if labels.numel() != math.prod(positions):
             return None
         labels = labels.reshape(-1).long()
@@ -100,8 +107,9 @@ class ExactLoss:
         for smoothing in dict.fromkeys([trainer.args.label_smoothing_factor, 0.0]):
             name = "smoothed cross-entropy" if smoothing else "cross-entropy"
             self._formulas[f"shifted {name}"] = _cross_entropy(True, smoothing)
+            self._formulas[f"shifted {name} from a prefix"] = _cross_entropy(True, smoothing, True)
             self._formulas[name] = _cross_entropy(False, smoothing)
-        self._formulas["mean squared error"] = _elementwise(functional.mse_loss)
+        self._formulas[_SQUARED] = _elementwise(functional.mse_loss)
         self._formulas["binary cross-entropy"] = _elementwise(functional.binary_cross_entropy_with_logits)
 
     def confirm(self, loss: Tensor | None, output: Any, inputs: Mapping[str, Any]) -> Terms | None:
@@ -111,15 +119,16 @@ class ExactLoss:
         pairs, reported = self._pairs(output, inputs), float(loss.detach().float().mean())
         found = {name: both for name, formula in self._formulas.items() if (both := _terms(formula, pairs))}
         errors = {
-            (name, extra): _distance(rounded, reported - extra)
-            for name, (rounded, _) in found.items()
+            # A logarithm near 0 is a difference of larger numbers, and has their rounding.
+            (name, extra): _distance(mean, terms, reported - extra, 1e-30 if name == _SQUARED else 0.1)
+            for name, (mean, terms) in found.items()
             for extra in self._aux(output)
         }
         # The model may have worked in the precision of its logits.
         tolerance = max(3e-5, *(2 * torch.finfo(t.dtype).eps for t in (loss, *(each for each, _ in pairs))))
         best = min(errors, key=errors.__getitem__, default=None)
         if best is None or errors[best] > tolerance:
-            means = ", ".join(f"{name} gives {_mean(terms):.6g}" for name, (terms, _) in found.items())
+            means = ", ".join(f"{name} gives {mean:.6g}" for name, (mean, _) in found.items())
             means = means or "its logits and labels fit no cross-entropy and no mean squared error"
             raise NoExactLoss(
                 f"loss='exact' cannot reproduce this trainer's loss: its step gives {reported:.6g} for a "
@@ -134,6 +143,8 @@ class ExactLoss:
     def _pairs(self, output: Any, inputs: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """Each tensor of labels with its logits: `logits`, or the first outputs, as in question answering."""
         names = ["shift_labels"] if "shift_labels" in inputs else self._trainer.label_names or ["labels"]
+        has_logits = isinstance(output, Mapping) and "logits" in output
+        names = ["labels"] if has_logits and "labels" in names else names
         labels = [value for name in names if isinstance(value := inputs.get(name), Tensor) and value.ndim]
         fields = (
             output.values()
@@ -142,7 +153,7 @@ class ExactLoss:
             if isinstance(output, tuple | list)
             else [output]
         )
-        if isinstance(output, Mapping) and "logits" in output:
+        if has_logits:
             fields = [output["logits"]]
         logits = [
             each.detach()
@@ -165,8 +176,8 @@ class ExactLoss:
             yield float(aux)
 
 
-def _terms(formula: Formula, pairs: list[tuple[Tensor, Tensor]]) -> tuple[Terms, Terms] | None:
-    """The terms as torch rounds them, which the trainer's loss must match, and the corrected ones."""
+def _terms(formula: Formula, pairs: list[tuple[Tensor, Tensor]]) -> tuple[float, Terms] | None:
+    """The loss as a model computes it, which is a mean of each pair's mean, and the corrected terms."""
     by_pair = []
     for logits, labels in pairs:
         if (found := formula(logits, labels)) is None:
@@ -175,18 +186,13 @@ def _terms(formula: Formula, pairs: list[tuple[Tensor, Tensor]]) -> tuple[Terms,
         by_pair.append([*(each.double().where(counted, 0.0).sum(1) for each in values), counted.sum(1)])
     if not by_pair:
         return None
-    sums, corrections, counts = (torch.stack(each).sum(0) for each in zip(*by_pair, strict=True))
-    return Terms(sums, counts), Terms(sums + corrections, counts)
+    sums, corrections, counts = (torch.stack(each) for each in zip(*by_pair, strict=True))
+    return float((sums.sum(1) / counts.sum(1)).mean()), Terms((sums + corrections).sum(0), counts.sum(0))
 
 
-def _mean(terms: Terms) -> float:
-    return float(terms.sums.sum() / terms.counts.sum())
-
-
-def _distance(terms: Terms, loss: float) -> float:
-    mean = _mean(terms)
+def _distance(mean: float, terms: Terms, loss: float, least_scale: float) -> float:
     if not terms.counts.any():  # The mean of nothing is NaN in torch, and 0 in TRL.
         return 0.0 if math.isnan(loss) or not loss else math.inf
     if not (math.isfinite(mean) and math.isfinite(loss)):
         return 0.0 if math.isfinite(mean) == math.isfinite(loss) else math.inf
-    return abs(mean - loss) / max(abs(loss), 0.1)
+    return abs(mean - loss) / max(abs(loss), least_scale)

@@ -20,11 +20,14 @@ _WARNINGS = {
     "fillers": "The last rows of {place} include examples that were repeated to fill the last batch, as its "
     "rows cannot be matched to examples. Drop it, or choose a batch size whose product with the number of "
     "ranks divides the dataset's length.",
-    "hidden fillers": "The last batch may repeat examples, because this iterable dataset has no length. Give "
-    "it one, leave dispatch_batches on, or set dataloader_num_workers=0.",
+    "hidden fillers": "Some examples may be repeated to fill the last batches, and this dataloader does not "
+    "show which. For an iterable dataset, leave dispatch_batches on, or set dataloader_num_workers=0.",
     "order": "Predictions and labels are in the sampler's order, not the dataset's, because the rows of "
     "{place} cannot be sorted by example. Drop that value, or evaluate without grouping by length.",
-    "unknown order": "Predictions and labels are in the sampler's order, which outsan could not follow.",
+    "unsorted": "Predictions and labels are in the sampler's order, not the dataset's, because the batches "
+    "are dispatched from one rank or are not concatenated.",
+    "local inputs": "With batch_eval_metrics, inputs is this rank's own batch, as in Trainer, so its rows do "
+    "not line up with predictions and label_ids. Return what you need from preprocess_logits_for_metrics.",
     "entries": "The lists at {place} are joined end to end, but a batch of {examples} examples has {entries} "
     "entries there, so the entries do not line up with the examples.",
     "dimension": "{place} is joined along dimension {dim}, because its dimension {dim} has the size of a "

@@ -90,6 +90,8 @@ class Runner:
         step = self.new_step()
         overrides.set(trainer, **{Step.NEXT: step})
         loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
+        # Before preprocessing, which may edit the logits and labels in place.
+        terms = self.exact_loss.confirm(loss, step.scored_output, given) if self.exact_loss else None
 
         fields = {"predictions": predictions, "label_ids": labels}
         returned = _detached({name: value for name, value in fields.items() if value is not None})
@@ -97,7 +99,10 @@ class Runner:
         lists: dict[Keys, bool] = {("label_ids",): False} if len(trainer.label_names) > 1 else {}
         if predictions is not None and self._preprocess is not None:
             preprocessed = self._preprocess(returned["predictions"], returned.get("label_ids"))
-            values["predictions"] = _detached(cleaning.preprocessed(preprocessed, options))
+            if (plain := cleaning.preprocessed(preprocessed, options)) is None:
+                del returned["predictions"], values["predictions"]
+            else:
+                values["predictions"] = _detached(plain)
         elif step.has_fields:
             lists["predictions",] = False
         elif step.generated:
@@ -107,12 +112,14 @@ class Runner:
                     values = replace(values, keys, torch.stack(node, 1))
                     stacked.add(keys)
         if values and "inputs" in self.included and (main := given.get(main_input(trainer))) is not None:
-            returned["inputs"], plain = main, cleaning.convertible(main, ("inputs",), options)
-            if plain is not None and not getattr(trainer.args, "batch_eval_metrics", False):
+            returned["inputs"] = main
+            if getattr(trainer.args, "batch_eval_metrics", False):
+                if self.ranks.size > 1:
+                    options.warn("local inputs")
+            elif (plain := cleaning.convertible(main, ("inputs",), options)) is not None:
                 values["inputs"] = _detached(plain)
         if values and options.per_example:
             lists |= dict.fromkeys(step.named_lists(values), True)
-        terms = self.exact_loss.confirm(loss, step.scored_output, given) if self.exact_loss else None
         return Batch(step, given, loss, returned, values, terms, lists, stacked)
 
     def _after_status(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

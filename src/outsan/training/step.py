@@ -14,7 +14,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from outsan.collect.collector import require_list
-from outsan.errors import OutsanValueError
+from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.paths import Keys
 from outsan.plain.sanitize import sanitize
 from outsan.plain.select import Selection
@@ -27,6 +27,9 @@ from outsan.training.precision import generation_autocast, spare_caches_from_cas
 _GENERATION_FLAGS = (
     "For more than the sequences, generate needs return_dict_in_generate=True. For scores it also needs "
     "output_scores=True, and for sequences_scores num_beams above 1."
+)
+_WITHHELD = (
+    "For the exact loss, outsan passes num_items_in_batch=None, as Trainer may. Return the batch's mean then."
 )
 
 
@@ -167,13 +170,18 @@ class Step:
     def _compute_loss(
         self, own: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._for_exact_loss and "num_items_in_batch" in kwargs:
+        if withheld := self._for_exact_loss and kwargs.get("num_items_in_batch") is not None:
             kwargs["num_items_in_batch"] = None
 
         def call(overrides: Overrides) -> Any:
             if isinstance(inputs, MutableMapping):
                 overrides.set_items(inputs, self._spare_copies(inputs))
-            return own(model, inputs, *args, **kwargs)
+            try:
+                return own(model, inputs, *args, **kwargs)
+            except TypeError as error:
+                if withheld and "NoneType" in str(error):
+                    raise OutsanTypeError(f"The loss failed ({error}). {_WITHHELD}") from error
+                raise
 
         result = self._within(partial(restore_on_exit, call))
         if self._nested or not (isinstance(result, tuple) and len(result) == 2):
