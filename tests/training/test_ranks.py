@@ -226,16 +226,103 @@ def test_uneven_batches():
     assert_same(run_on_ranks(2, predict_without_filling)[1], collate(SAME)["labels"].numpy())
 
 
-def predict_a_sharded_stream_of_unknown_length():
-    trainer = outsan.patch(
-        make_trainer(llama(), args=accelerator_config(dispatch_batches=False) | {"dataloader_num_workers": 1})
-    )
+class SharedByWorkers(Stream):
+    """Each worker takes its part, as torch's manual says. The length is whatever the stream claims."""
+
+    def __init__(self, count, length):
+        super().__init__(texts([4] * count))
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        return iter(self.data[worker.id :: worker.num_workers] if worker else self.data)
+
+
+def predict_a_sharded_stream(stream, workers):
+    args = accelerator_config(dispatch_batches=False) | {"dataloader_num_workers": workers}
+    trainer = outsan.patch(make_trainer(llama(), args=args))
     multiprocessing.set_start_method("fork", force=True)  # Or each worker imports everything again.
-    with pytest.warns(outsan.OutsanWarning, match="has no length"):
-        return trainer.predict(Stream(SAME)).label_ids[:7]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rows = trainer.predict(stream).label_ids.tolist()
+    return rows, any("may be repeated" in str(each.message) for each in caught)
 
 
-def test_repeats_that_cannot_be_found_are_announced():
-    assert_same(
-        run_on_ranks(2, predict_a_sharded_stream_of_unknown_length)[1], collate(SAME)["labels"].numpy()
-    )
+@pytest.mark.parametrize(
+    ("stream", "workers", "announced"),
+    [
+        pytest.param(Stream(SAME), 1, True, id="no length"),
+        pytest.param(SharedByWorkers(7, 7), 1, False, id="one worker"),
+        pytest.param(SharedByWorkers(8, 8), 2, False, id="two workers with full batches"),
+        pytest.param(SharedByWorkers(6, 6), 2, True, id="two workers that each fill a batch"),
+        pytest.param(SharedByWorkers(11, 3), 0, False, id="too short a length"),
+        pytest.param(SharedByWorkers(11, 3), 1, True, id="too short a length and a worker"),
+        pytest.param(SharedByWorkers(5, 20), 0, False, id="too long a length"),
+    ],
+)
+def test_a_stream_loses_no_example_and_repeats_that_cannot_be_found_are_announced(stream, workers, announced):
+    expected = [example["labels"].tolist() for example in stream.data]
+    for rows, warned in run_on_ranks(2, predict_a_sharded_stream, stream, workers):
+        assert warned == announced
+        found = [row for number, row in enumerate(rows) if not announced or row not in rows[:number]]
+        assert (found if workers < 2 else sorted(found, key=expected.index)) == expected
+
+
+def predict_with_transformers_own_distributed_sampler():
+    class Own(transformers.Trainer):
+        def get_test_dataloader(self, data):
+            sampler = transformers.trainer_pt_utils.DistributedLengthGroupedSampler(2, data)
+            return torch.utils.data.DataLoader(data, 2, sampler=sampler, collate_fn=collate)
+
+    return outsan.patch(make_trainer(llama(), cls=Own)).predict(SAME).label_ids
+
+
+def test_a_distributed_sampler_that_groups_by_length():
+    for labels in run_on_ranks(2, predict_with_transformers_own_distributed_sampler):
+        assert_same(labels, collate(SAME)["labels"].numpy())
+
+
+class Batches(list):
+    batch_size, drop_last = 2, False
+
+
+def predict_batches(batches, patched=True):
+    class Own(transformers.Trainer):
+        def get_test_dataloader(self, data):
+            loader = torch.utils.data.DataLoader(data, batch_sampler=Batches(batches), collate_fn=collate)
+            return self.accelerator.prepare(loader)
+
+    trainer = make_trainer(llama(), cls=Own)
+    try:
+        return (outsan.patch(trainer) if patched else trainer).predict(SAME).label_ids.tolist()
+    except outsan.OutsanError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("batches", [[[6, 2], [4]], [[0, 1], [2, 3], [4, 5], [6, 0], [1, 2], [3]]], ids=len)
+def test_a_batch_sampler_need_not_give_each_example_once(batches):
+    expected = [SAME[position]["labels"].tolist() for batch in batches for position in batch]
+    assert run_on_ranks(2, predict_batches, batches) == [expected] * 2
+
+
+def test_examples_that_accelerate_skips_are_an_error():
+    batches = [[0, 1], [2], [3, 4], [5, 6]]
+    assert len(run_on_ranks(2, predict_batches, batches, False)[0]) < 7
+    for message in run_on_ranks(2, predict_batches, batches):
+        assert "accelerate has skipped examples" in message
+
+
+def evaluate_with_inputs_at_each_step():
+    trainer = outsan.patch(make_trainer(llama(), SAME, args=INPUTS | {"batch_eval_metrics": True}))
+    with pytest.warns(outsan.OutsanWarning, match="inputs is this rank's own batch"):
+        trainer.evaluate()
+    first = trainer.compute_metrics.calls[0]
+    return len(first.inputs["input_ids"]), len(first.predictions)
+
+
+@pytest.mark.skipif(not has_argument("batch_eval_metrics"), reason="this version lacks the option")
+def test_inputs_that_are_not_gathered_are_announced():
+    assert run_on_ranks(2, evaluate_with_inputs_at_each_step) == [(2, 4)] * 2

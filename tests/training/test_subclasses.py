@@ -152,6 +152,20 @@ def test_a_changed_copy_of_trainers_loop(through_the_accelerator):
         assert len(found) == 7
 
 
+def with_a_copied_loop_on_its_own_loader():
+    class Own(CopiedLoop):
+        def evaluation_loop(self, _dataloader, *args, **kwargs):
+            return super().evaluation_loop(self.get_test_dataloader(texts()), *args, **kwargs)
+
+    trainer = make_trainer(Wrapped(), cls=Own)
+    trainer.gather = lambda self, logits: self.gather_function(logits)
+    return len(trainer.predict(texts()[:1]).predictions)
+
+
+def test_a_copied_loop_that_starts_a_loader_of_its_own():
+    assert run_on_ranks(2, with_a_copied_loop_on_its_own_loader) == [7, 7]
+
+
 def test_a_loop_that_computes_with_what_outsan_keeps_is_told_so():
     trainer = make_trainer(Wrapped(), cls=CopiedLoop)
     trainer.gather = lambda self, logits: self.gather_function(logits).argmax(-1)

@@ -19,11 +19,11 @@ from outsan.training.overrides import Overrides
 
 
 class _Watched:
-    """A batch sampler or a stream that notes what is read from it: all of it, or only how much."""
+    """A batch sampler or a stream that counts what is read from it. With `keep`, batches wait in `unread`."""
 
     def __init__(self, source: Any, keep: bool) -> None:
-        self.source, self.count = source, 0
-        self.unread: deque[Any] = deque(maxlen=None if keep else 0)
+        self.source, self.keep, self.count = source, keep, 0
+        self.unread: deque[list[Any]] = deque()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("source"), name)
@@ -38,8 +38,12 @@ class _Watched:
 
     def _note(self, item: Any) -> Any:
         self.count += 1
-        self.unread.append(item)
+        if self.keep:
+            self.unread.append(list(item))  # A copy, since accelerate fills the last batch in place.
         return item
+
+    def next_batch(self) -> list[Any]:
+        return self.unread.popleft() if self.unread else []
 
 
 class Loader:
@@ -48,37 +52,35 @@ class Loader:
     Attributes:
         shuffled: The order is not the user's own choice, so dataset order is to be restored.
         indexed: The positions are real ones. Those of a stream only tell real examples from fillers.
+        hides_fillers: Examples may have been repeated, with no way to tell which.
     """
 
     def __init__(self, dataloader: Any, overrides: Overrides) -> None:
         self._dataloader = dataloader
         self._dispatched = type(dataloader).__name__ == "DataLoaderDispatcher"
         base = getattr(dataloader, "base_dataloader", dataloader)
-        dataset = getattr(base, "dataset", None)
+        dataset, self._workers = getattr(base, "dataset", None), getattr(base, "num_workers", 0)
         batch_sampler = getattr(base, "batch_sampler", None)
         # With `batch_size=None`, the sampler may be the one that makes batches.
         batches = getattr(base, "sampler", None) if batch_sampler is None else batch_sampler
-        self._shard: Any = next((each for each in (batches, dataset) if hasattr(each, "process_index")), None)
+        self._shard: Any = next(filter(_is_shard, (batches, dataset)), None)
         self._batches: Any = getattr(self._shard, "batch_sampler", batches)
         self._sampler: Any = getattr(self._batches, "sampler", None)
         self._strided = self._shard is None and isinstance(self._sampler, DistributedSampler)
         # Any other order is the user's own, who may be undoing it afterwards.
         self.shuffled = self._strided or type(self._sampler).__name__ == "LengthGroupedSampler"
-        self.indexed = False
-        self._watched: _Watched | None = None
-        self._stream: _Watched | None = None
+        self.indexed = self.hides_fillers = False
+        self._own = _Watched(batch_sampler, keep=True)
 
-        if isinstance(dataset, IterableDataset):
-            stream = getattr(self._shard, "dataset", None)
-            if stream is not None and not isinstance(stream, Sized) and not base.num_workers:
-                # A shard reads the examples of all ranks before it yields its own, so the count is ahead.
-                self._stream = _Watched(stream, keep=False)
-                overrides.set(self._shard, dataset=self._stream)
-        elif batch_sampler is not None and not self._dispatched:
-            self._watched = _Watched(batch_sampler, keep=True)
+        # A shard reads what all ranks get before it yields its own part, and adds the fillers.
+        source = "batch_sampler" if hasattr(self._shard, "batch_sampler") else "dataset"
+        self._unsharded = _Watched(getattr(self._shard, source, None), keep=source == "batch_sampler")
+        if self._shard is not None and (self._unsharded.keep or not self._workers):
+            overrides.set(self._shard, **{source: self._unsharded})
+        if not (isinstance(dataset, IterableDataset) or batch_sampler is None or self._dispatched):
             overrides.on_exit(partial(_point_workers, base, batch_sampler, getattr(base, "in_order", True)))
-            overrides.set(base, batch_sampler=self._watched, in_order=True)
-            _point_workers(base, self._watched, True)
+            overrides.set(base, batch_sampler=self._own, in_order=True)
+            _point_workers(base, self._own, True)
 
     def shard_index(self, rank: int, accelerator: Any) -> int:
         """A number that ranks have in common if they split a model between them, and get the same batches."""
@@ -99,20 +101,11 @@ class Loader:
             return 0 if tensor_parallel else rank
         return rank // ranks_per_batch(accelerator)  # With one replica, accelerate does not shard the loader.
 
-    @property
-    def hides_fillers(self) -> bool:
-        """Whether examples may be repeated with no way to tell which."""
-        return self._shard is not None and not self._shard.drop_last and self._total() is None
-
     def positions(self, step: int, rank: int, rows: int) -> list[int]:
         """The dataset position of each example of the batch at `step`. A filler's position `p` is `~p`."""
-        keys = (
-            list(self._watched.unread.popleft()) if self._watched is not None and self._watched.unread else []
-        )
+        keys, shard = self._own.next_batch(), self._shard
         self.indexed = bool(keys) and all(isinstance(key, Integral) and key >= 0 for key in keys)  # type: ignore[operator]
-        shard = self._shard
         size: Any = getattr(self._batches if shard is None else shard, "batch_size", None)
-        turn = step if shard is None else step * shard.num_processes + shard.process_index
         if size and getattr(shard, "split_batches", False):
             size //= shard.num_processes
         real = examples = len(keys) or (size if shard is not None and size else rows)
@@ -120,12 +113,16 @@ class Loader:
             # Rank 0 reads for all and deals out rows. At the end, `remainder` is how many it had read.
             real = self._dataloader.remainder - rank * rows
         elif self._strided:
-            real = len(range(self._sampler.rank, len(self._sampler.dataset), self._sampler.num_replicas))
-            real -= turn * size
-        elif shard is not None and size is None:
-            real = examples * (turn < len(self._batches))
-        elif shard is not None and (total := self._total()) is not None:
-            real = total - turn * size
+            sampler = self._sampler
+            total = len(getattr(sampler, "dataset", self._dataloader.dataset))
+            real = len(range(sampler.rank, total, sampler.num_replicas)) - step * size if size else real
+            self.hides_fillers = not size and total < sampler.total_size
+        elif shard is not None and not shard.drop_last:
+            if self._unsharded.count and self._unsharded.keep:
+                real = self._real_in_batch(keys, size)
+            else:
+                total = self._unsharded.count or self._by_length(step, examples, bool(size))
+                real = total - (step * shard.num_processes + shard.process_index) * examples
         known = [int(key) for key in keys] if self.indexed else [0] * examples
         return [position if slot < real else ~position for slot, position in enumerate(known)]
 
@@ -133,16 +130,36 @@ class Loader:
         """The batch of the examples at these positions."""
         return self._dataloader.collate_fn(fetch(self._dataloader.dataset, positions))
 
-    def _total(self) -> int | None:
-        """The number of examples that a shard's batches are cut from."""
-        if self._stream is not None:
-            return self._stream.count
-        sources = (
-            (self._shard.dataset,)
-            if hasattr(self._shard, "dataset")
-            else (self._sampler, self._dataloader.dataset)
-        )
-        return next((len(source) for source in sources if isinstance(source, Sized)), None)
+    def _real_in_batch(self, keys: list[Any], size: int) -> int:
+        """How many of `keys` the batch sampler gave this rank."""
+        index = self._shard.process_index
+        if self._shard.split_batches:
+            given = self._unsharded.next_batch()[index * size : (index + 1) * size]
+        else:
+            given = [self._unsharded.next_batch() for _ in range(self._shard.num_processes)][index]
+        if keys and keys[: len(given)] != given:
+            raise OutsanValueError(
+                "accelerate has skipped examples, because the batch sampler has a batch_size but gives a "
+                "smaller batch before the last. Remove that attribute, or fill the batches."
+            )
+        return len(given)
+
+    def _by_length(self, step: int, examples: int, uniform: bool) -> int:
+        """How many real examples the ranks have had, if workers read them or the loop had begun unwatched."""
+        per_step, stream = examples * self._shard.num_processes, not self._unsharded.keep
+        had: int = (step + 1) * per_step
+        if not getattr(self._dataloader, "end_of_dataloader", True):
+            return had
+        source = self._unsharded.source if stream else self._dataloader.dataset
+        fillers = had - len(source) if uniform and isinstance(source, Sized) else -1
+        # A stream's length may be an estimate, and each of its workers fills a last batch of its own.
+        self.hides_fillers = not 0 <= fillers < (1 if stream and self._workers > 1 else per_step)
+        return had if self.hides_fillers else had - fillers
+
+
+def _is_shard(source: Any) -> bool:
+    """Whether this is accelerate's BatchSamplerShard or IterableDatasetShard."""
+    return all(hasattr(source, name) for name in ("process_index", "num_processes", "drop_last"))
 
 
 def _point_workers(loader: Any, batch_sampler: Any, in_order: bool) -> None:
