@@ -226,6 +226,21 @@ def test_uneven_batches():
     assert_same(run_on_ranks(2, predict_without_filling)[1], collate(SAME)["labels"].numpy())
 
 
+def predict_a_sharded_stream_of_unknown_length():
+    trainer = outsan.patch(
+        make_trainer(llama(), args=accelerator_config(dispatch_batches=False) | {"dataloader_num_workers": 1})
+    )
+    multiprocessing.set_start_method("fork", force=True)  # Or each worker imports everything again.
+    with pytest.warns(outsan.OutsanWarning, match="has no length"):
+        return trainer.predict(Stream(SAME)).label_ids[:7]
+
+
+def test_repeats_that_cannot_be_found_are_announced():
+    assert_same(
+        run_on_ranks(2, predict_a_sharded_stream_of_unknown_length)[1], collate(SAME)["labels"].numpy()
+    )
+
+
 class SharedByWorkers(Stream):
     """Each worker takes its part, as torch's manual says. The length is whatever the stream claims."""
 
@@ -254,7 +269,6 @@ def predict_a_sharded_stream(stream, workers):
 @pytest.mark.parametrize(
     ("stream", "workers", "announced"),
     [
-        pytest.param(Stream(SAME), 1, True, id="no length"),
         pytest.param(SharedByWorkers(7, 7), 1, False, id="one worker"),
         pytest.param(SharedByWorkers(8, 8), 2, False, id="two workers with full batches"),
         pytest.param(SharedByWorkers(6, 6), 2, True, id="two workers that each fill a batch"),
@@ -263,7 +277,7 @@ def predict_a_sharded_stream(stream, workers):
         pytest.param(SharedByWorkers(5, 20), 0, False, id="too long a length"),
     ],
 )
-def test_a_stream_loses_no_example_and_repeats_that_cannot_be_found_are_announced(stream, workers, announced):
+def test_a_stream_loses_no_example_whatever_its_length_and_workers(stream, workers, announced):
     expected = [example["labels"].tolist() for example in stream.data]
     for rows, warned in run_on_ranks(2, predict_a_sharded_stream, stream, workers):
         assert warned == announced

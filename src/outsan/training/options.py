@@ -21,7 +21,8 @@ _WARNINGS = {
     "rows cannot be matched to examples. Drop it, or choose a batch size whose product with the number of "
     "ranks divides the dataset's length.",
     "hidden fillers": "Some examples may be repeated to fill the last batches, and this dataloader does not "
-    "show which. For an iterable dataset, leave dispatch_batches on, or set dataloader_num_workers=0.",
+    "show which, as when workers read an iterable dataset that has no length. For such a dataset, leave "
+    "dispatch_batches on, or set dataloader_num_workers=0.",
     "order": "Predictions and labels are in the sampler's order, not the dataset's, because the rows of "
     "{place} cannot be sorted by example. Drop that value, or evaluate without grouping by length.",
     "unsorted": "Predictions and labels are in the sampler's order, not the dataset's, because the batches "
