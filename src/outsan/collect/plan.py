@@ -81,12 +81,16 @@ class Plan:
         self._measured: dict[object, tuple[Spec, int, _Rows]] = {}
         self._entries: dict[tuple[int, int], Route] = {}
         if records:
-            found = {layout: self._align(record) for layout, record in self._firsts.items()}
+            skeleton, first = records[0].layout.skeleton, _leaves_by_keys(records[0])
+            found = {
+                layout: first if layout.skeleton == skeleton else self._align(record)
+                for layout, record in self._firsts.items()
+            }
             joined = []
-            for keys, leaf in found[records[0].layout].items():
+            for keys, leaf in first.items():
                 join = self._join_lists if type(leaf) is PerExample else self._join_tensors
                 joined.append(join(keys, {layout: each[keys] for layout, each in found.items()}))
-            self.skeleton = refill(records[0].layout.skeleton, joined)
+            self.skeleton = refill(skeleton, joined)
 
     def route(self, index: int, number: int) -> Route | None:
         """The route of a tensor of `records[index]`. None if it belongs to an example that is left out."""
@@ -118,7 +122,7 @@ class Plan:
     def _align(self, record: BatchRecord) -> dict[Keys, Any]:
         """The leaves of a record's skeleton by their keys. It must have the structure of the first."""
         reference, own = dict(nodes(self.records[0].layout.skeleton)), dict(nodes(record.layout.skeleton))
-        for keys, first in reference.items() if record is not self.records[0] else ():
+        for keys, first in reference.items():
             second, cure = own[keys], "Return the same structure every time, or drop this part"
             if type(first) is type(second) is dict and first.keys() != second.keys():
                 key = next(key for key in (*first, *second) if (key in first) != (key in second))
@@ -129,7 +133,7 @@ class Plan:
                 naming = "name it" if keys else "put it in a dict and name it"
                 cure += f". If it is a list with one entry per example, {naming} in per_example"
             raise self._mismatch(keys, self.records[0], _phrase(first), record, _phrase(second), cure)
-        return {keys: node for keys, node in own.items() if type(node) not in CONTAINERS}
+        return _leaves_by_keys(record)
 
     def _join_tensors(self, keys: Keys, numbers: dict[Layout, int]) -> int:
         specs = {layout: layout.specs[number] for layout, number in numbers.items()}
@@ -261,6 +265,10 @@ class _SelectedRows(_Rows):
         rows = first.tolist()
         adjacent = not rows or (rows[0] >= 0 and rows == list(range(rows[0], rows[0] + len(rows))))
         return first if not adjacent else rows[0] if rows else 0
+
+
+def _leaves_by_keys(record: BatchRecord) -> dict[Keys, Any]:
+    return {keys: node for keys, node in nodes(record.layout.skeleton) if type(node) not in CONTAINERS}
 
 
 def _phrase(node: Any) -> str:
