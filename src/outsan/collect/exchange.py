@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from outsan.collect.joining import Join
-from outsan.collect.memory import Block, CopyOnWrite, new_block, to_host
+from outsan.collect.memory import Block, CopyOnWrite, new_block, prefer_huge_pages, to_host
 from outsan.collect.plan import Plan
 from outsan.collect.ranks import Ranks
 from outsan.collect.record import BatchRecord, Spec, aligned, offsets
@@ -160,7 +160,7 @@ def _empty(store: Store, plan: Plan, own: list[int]) -> list[Tensor]:
     for number, spec in enumerate(plan.specs):
         device = devices.get(number) or device_for(usual, spec.dtype)
         try:
-            targets.append(torch.empty(spec.shape, dtype=spec.dtype, device=device))
+            targets.append(prefer_huge_pages(torch.empty(spec.shape, dtype=spec.dtype, device=device)))
         except RuntimeError as error:
             raise AllocationError(
                 f"Joined and padded, {place(plan.paths[number])} would have the shape {list(spec.shape)} and "

@@ -13,7 +13,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
@@ -80,10 +80,17 @@ def new_block(nbytes: int, folder: Path | None) -> Block:
         with _disk_file(folder, nbytes) as file:
             return Block(mmap.mmap(file.fileno(), nbytes))
     buffer = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-    if sys.platform == "linux":
-        with suppress(OSError):  # Faulting in small pages costs several times the copy itself.
-            buffer.madvise(mmap.MADV_HUGEPAGE)
+    prefer_huge_pages(torch.frombuffer(buffer, dtype=torch.uint8))
     return Block(buffer)
+
+
+def prefer_huge_pages(tensor: Tensor) -> Tensor:
+    """Advise Linux about a new tensor: faulting in small pages costs several times the copy into them."""
+    if sys.platform == "linux" and tensor.nbytes >= _SMALLEST_BLOCK and tensor.is_cpu:
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 class Arena:
