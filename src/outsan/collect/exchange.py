@@ -61,10 +61,10 @@ def join(
 
     own = indices[ranks.rank]
     with torch.inference_mode(False), ExitStack() as cleanup:
-        allocate = partial(_allocate, store, plan, own, consume, cleanup)
+        nbytes = offsets(plan.specs)[-1]
+        allocate = partial(_allocate, store, plan, nbytes, own, consume, cleanup)
         # Only a large or spilled result is likely to fail on one rank alone.
-        large = offsets(plan.specs)[-1] >= _LARGE
-        targets, file = ranks.run(allocate) if large or any(spills) else allocate()
+        targets, file = ranks.run(allocate) if nbytes >= _LARGE or any(spills) else allocate()
         pairs = zip(plan.paths, plan.specs, strict=True)
         joining = Join(plan, targets, [pad_for(*pair) if pad_for else store.pad for pair in pairs])
         for turn, rounds in enumerate(zip_longest(*map(_rounds, by_rank), fillvalue=range(0))):
@@ -87,7 +87,7 @@ def join(
 def _rounds(records: Sequence[BatchRecord]) -> Iterator[range]:
     start, nbytes = 0, 0
     for end, record in enumerate(records, 1):
-        nbytes += record.count * sum([spec.nbytes for spec in record.layout.specs])
+        nbytes += record.nbytes
         if nbytes >= _ROUND or end == len(records):
             yield range(start, end)
             start, nbytes = end, 0
@@ -131,9 +131,8 @@ def _receive(ranks: Ranks, plan: Plan, joining: Join, indices: list[int], packed
 
 
 def _allocate(
-    store: Store, plan: Plan, own: list[int], consume: bool, cleanup: ExitStack
+    store: Store, plan: Plan, nbytes: int, own: list[int], consume: bool, cleanup: ExitStack
 ) -> tuple[list[Tensor], CopyOnWrite | None]:
-    nbytes = offsets(plan.specs)[-1]
     spilled = store.folder is not None and nbytes > 0
     # These are never touched if a mapping takes their place, but show that the memory is there.
     ordinary = [] if spilled else _empty(store, plan, own)

@@ -43,12 +43,19 @@ class Layout:
     Attributes:
         skeleton: The batch, with each tensor replaced by its number.
         specs: The tensors, by that number.
+        starts: Their `offsets`.
         examples: How many examples the batch has, if its positions are known.
     """
 
     skeleton: Any
     specs: tuple[Spec, ...]
+    starts: list[int]
     examples: int | None
+
+    @classmethod
+    def of(cls, skeleton: Any, tensors: Sequence[Tensor], examples: int | None) -> Layout:
+        specs = tuple([_spec(tensor.shape, tensor.dtype) for tensor in tensors])
+        return cls(skeleton, specs, offsets(tensors), examples)
 
 
 @dataclass(slots=True)
@@ -67,6 +74,10 @@ class BatchRecord:
     number: int
     count: int = 1
     rank: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.layout.starts[-1]
 
     def name(self, ranks: int) -> str:
         """What a message calls this batch, in a join of so many `ranks`."""
@@ -97,10 +108,6 @@ def mark_lists(skeleton: Any, lists: Collection[Keys]) -> Any:
     for keys, node in reversed(found):
         skeleton = replace(skeleton, keys, PerExample(list(node)))
     return skeleton
-
-
-def specs_of(tensors: Iterable[Tensor]) -> tuple[Spec, ...]:
-    return tuple([_spec(tensor.shape, tensor.dtype) for tensor in tensors])
 
 
 @lru_cache(maxsize=256)  # Equal specs are then one object, which is pickled once.

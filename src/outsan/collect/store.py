@@ -12,7 +12,7 @@ from torch import Tensor
 
 from outsan.collect.joining import Join
 from outsan.collect.memory import Arena, Block, to_host
-from outsan.collect.record import BatchRecord, Layout, flatten, offsets, specs_of
+from outsan.collect.record import BatchRecord, Layout, flatten
 from outsan.paths import Keys
 from outsan.plain.tensors import lacks
 from outsan.plain.tree import Plain
@@ -51,7 +51,6 @@ class Store:
         self._data: list[_InBlock | _InResult | list[Tensor]] = []
         self._arena = Arena(folder)
         self._layouts: dict[object, Layout] = {}
-        self._offsets: dict[Layout, list[int]] = {}
 
     def add(
         self,
@@ -76,23 +75,21 @@ class Store:
         following = last.number + last.count if last else 0
         form = (specs, examples, skeleton)
         if last and form == (last.layout.specs, last.layout.examples, last.layout.skeleton):
-            layout, starts = last.layout, self._offsets[last.layout]
-            data = self._copy(tensors, starts)
-            if number is None and not lists and self._continues(last.count * starts[-1], data):
+            layout, new = last.layout, False
+            data = self._copy(tensors, layout.starts)
+            if number is None and not lists and self._continues(last.nbytes, data):
                 last.count += 1
                 if last.positions is not None and kept:
                     last.positions += kept
                 return None
-            new = False
         else:
             key = (repr(skeleton), specs, examples)
             new = key not in self._layouts
-            layout = Layout(skeleton, specs_of(tensors), examples) if new else self._layouts[key]
-            starts = offsets(layout.specs) if new else self._offsets[layout]
+            layout = Layout.of(skeleton, tensors, examples) if new else self._layouts[key]
             if new and check:
                 check(BatchRecord(layout, kept, following))
-            data = self._copy(tensors, starts)
-            self._offsets[layout], self._layouts[key] = starts, layout
+            data = self._copy(tensors, layout.starts)
+            self._layouts[key] = layout
         self._data[len(self.records) :] = [data]
         self.records.append(BatchRecord(layout, kept, following if number is None else number))
         return self.records[-1] if new else None
@@ -115,7 +112,7 @@ class Store:
     def load(self, index: int) -> list[Tensor]:
         """The tensors of a record, each with its batches stacked along a new first dimension."""
         record, data = self.records[index], self._data[index]
-        specs, starts = record.layout.specs, self._offsets[record.layout]
+        specs, starts = record.layout.specs, record.layout.starts
         if isinstance(data, _InResult):
             return [data.join.take(data.record, number) for number in range(len(specs))]
         if isinstance(data, list):

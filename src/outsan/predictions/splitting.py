@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from outsan.collect.plan import Split
-from outsan.collect.record import BatchRecord, Layout, dataset_positions, flatten, specs_of
+from outsan.collect.record import BatchRecord, Layout, dataset_positions, flatten
 from outsan.errors import OutsanValueError
 from outsan.paths import Keys, dotted
 from outsan.plain.tree import CONTAINERS, Plain, entries, nodes, refill
@@ -63,7 +63,7 @@ class Splitter:
             step, values = cast(KeepingStep, batch.step), self._values(batch)
             skeleton, tensors = flatten(values)
         self._by_path, real = step.by_path, array("q", dataset_positions(positions))
-        record = BatchRecord(Layout(skeleton, specs_of(tensors), len(real)), real, self._steps, 1, ranks.rank)
+        record = BatchRecord(Layout.of(skeleton, tensors, len(real)), real, self._steps, 1, ranks.rank)
         statuses = ranks.all_gather((record, batch.lists, step.absent), "is taking a step")
         records, lists, absent = zip(*statuses, strict=True)
         for own, missing in zip(lists, absent, strict=True):
