@@ -7,7 +7,7 @@ import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
 LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "predictions"]
-LAYERS += ["testing", "checks", "versions", "__init__", "cli", "pytest_plugin", "__main__"]
+LAYERS += ["testing", "scripts", "checks", "versions", "__init__", "cli", "pytest_plugin", "__main__"]
 
 
 def imports(nodes):

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import outsan
-from outsan.checks.rehearsal.bounds import CheckedIndices
+from outsan.training.bounds import CheckedIndices
 from tests.checks import runs
 from tests.checks.runs import POSITIONS, VOCABULARY, codes, fixed, gpt2, really, run_of, texts
 from tests.checks.test_no_trace import Stream

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 from outsan.checks.isolation import RefusedWrite, is_tracker, isolated
-from outsan.testing.hooks import wrapping
+from outsan.scripts.hooks import wrapping
 
 # For each audit event that changes a file: the positions of a path, and of the folder that it is relative to.
 _EVENTS: dict[str, list[tuple[int, int | None]]] = {

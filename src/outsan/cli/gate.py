@@ -18,7 +18,7 @@ from typing import NoReturn
 from outsan.checks import formats
 from outsan.checks.report import CODES, REHEARSAL_CODES, Finding, Report, printable
 from outsan.errors import OutsanError
-from outsan.testing.twins import tiny_twins
+from outsan.scripts.twins import tiny_twins
 
 CLEAN, FOUND, UNUSABLE = 0, 1, 2
 EPILOG = "Exit status: 0 clean, 1 findings, 2 a wrong call or a target that could not be loaded."

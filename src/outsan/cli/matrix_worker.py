@@ -17,7 +17,7 @@ from outsan.cli import script
 from outsan.cli.check import check_call, request_of
 from outsan.cli.confinement import Confinement
 from outsan.errors import OutsanError
-from outsan.testing.twins import tiny_twins
+from outsan.scripts.twins import tiny_twins
 from outsan.versions import checkpoints, data, scripts
 from outsan.versions.loading import Loads
 from outsan.versions.results import Difference, Incomparable, Result, one_line

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from outsan.testing.hooks import wrapping
+from outsan.scripts.hooks import wrapping
 
 
 def on_each_trainer(action: Callable[[Any], object]) -> AbstractContextManager[None]:

@@ -1,15 +1,19 @@
-"""Changes to single objects that last for one call. No class is touched."""
+"""The one way to undo: changes are noted as they are made, and taken back in reverse.
+
+This module does not import torch, since a script that is tried has to be the first to do that.
+"""
 
 from __future__ import annotations
 
 import random
 import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from functools import partial
-from typing import Any, TypeVar
+from functools import partial, update_wrapper
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-from torch import nn
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
 
 Result = TypeVar("Result")
 
@@ -20,6 +24,12 @@ class Overrides:
     def __init__(self) -> None:
         self.in_use = True
         self._undo: list[Callable[[], object]] = []
+
+    def __enter__(self) -> Overrides:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
 
     def set(self, instance: object, **values: Any) -> None:
         """Give `instance` these attributes. One that someone else then sets or removes stays that way."""
@@ -32,6 +42,11 @@ class Overrides:
             partial(_restore, mapping, values, {key: mapping[key] for key in values if key in mapping})
         )
         mapping.update(values)
+
+    def wrap(self, instance: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Send calls of a method to `wrapper(original, *args, **kwargs)`, if the instance has that method."""
+        if (original := getattr(instance, name, None)) is not None:
+            self.set(instance, **{name: update_wrapper(partial(wrapper, original), original, updated=())})
 
     def preserve(self, instance: object) -> None:
         """Give `instance` back the attributes that it has now, whoever changes them."""
@@ -84,6 +99,8 @@ def finish_restoring() -> None:
 
 def preserve_random_state(on_exit: Callable[[Any], object], devices: Iterable[torch.device] = ()) -> None:
     """Have `on_exit` put back the global generators of Python, NumPy, torch's CPU and these `devices`."""
+    import torch
+
     on_exit(partial(random.setstate, random.getstate()))
     if numpy := sys.modules.get("numpy.random"):
         on_exit(partial(numpy.set_state, numpy.get_state()))

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from outsan.checks.rehearsal.bounds import CheckedIndices
 from outsan.checks.rehearsal.scan import Scan
 from outsan.checks.rehearsal.sources import Source
 from outsan.checks.report import Skipped
@@ -23,6 +22,7 @@ from outsan.checks.trial.failure import Failure
 from outsan.checks.trial.leaves import tensors
 from outsan.checks.trial.subsets import is_stream
 from outsan.checks.trial.training import Training
+from outsan.training.bounds import CheckedIndices
 
 # An exception, a sentence on what is not finite, or None where all is well.
 Problem = Failure | str | None

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from outsan.testing.twins import tiny_twins
+from outsan.scripts.twins import tiny_twins
 
 
 def load(auto, config, folder, **options):
@@ -88,7 +88,7 @@ def test_a_saved_adapter_is_built_from_its_config(tmp_path):
 def test_the_script_is_the_first_to_import_torch():
     code = """if True:
         import sys
-        from outsan.testing.twins import tiny_twins
+        from outsan.scripts.twins import tiny_twins
         with tiny_twins() as replaced:
             assert "torch" not in sys.modules
             import torch

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from outsan.testing.hooks import wrapping
+from outsan.scripts.hooks import wrapping
 
 Note = Callable[[str], None]
 
