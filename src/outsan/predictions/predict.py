@@ -12,7 +12,7 @@ from outsan import paths
 from outsan.collect.ranks import Ranks
 from outsan.errors import OutsanError, OutsanTypeError, OutsanValueError
 from outsan.paths import Paths
-from outsan.predictions import borrowing, fingerprint
+from outsan.predictions import fingerprint, preparation
 from outsan.predictions.examples import Examples, is_indexable, parse_columns
 from outsan.predictions.folder import Folder
 from outsan.predictions.result import Predictions, missing_positions
@@ -82,7 +82,7 @@ class _Run:
         generate_kwargs: Mapping[str, Any],
     ) -> None:
         self._trainer, self._dataset, self._ranks, self._columns = trainer, dataset, ranks, columns
-        self._generation = borrowing.generation_options(trainer, generate_kwargs)
+        self._generation = preparation.generation_options(trainer, generate_kwargs)
         self._by_default = keep is None
         default = "logits" if self._generation is None else "sequences"
         self._paths = paths.parse(default if keep is None else keep, "keep")
@@ -95,7 +95,7 @@ class _Run:
 
     def execute(self, folder: Folder | None, overrides: Overrides) -> Predictions:
         trainer, ranks = self._trainer, self._ranks
-        model = borrowing.borrow(trainer, overrides)
+        model = preparation.prepare_model(trainer, overrides)
         examples = ranks.run(partial(Examples, trainer, self._dataset, self._columns))
         total = len(self._dataset) if is_indexable(self._dataset) else None
         if folder is None:
@@ -186,7 +186,7 @@ class _Run:
             overrides.set(trainer.args, predict_with_generate=bool(self._paths))
         if not self._preprocessed:
             overrides.set(trainer, preprocess_logits_for_metrics=None)
-        step = partial(borrowing.prediction_step, trainer)
+        step = partial(preparation.prediction_step, trainer)
         runner = PredictingRunner(
             trainer, self._options, self._ranks, step, model, (False,), {"ignore_keys": None}
         )

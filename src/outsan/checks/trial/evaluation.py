@@ -20,7 +20,7 @@ from outsan.checks.trial.batches import Batch, copied, sample
 from outsan.checks.trial.failure import Failure, Place, staged
 from outsan.checks.trial.leaves import address, leaves
 from outsan.checks.trial.training import call
-from outsan.predictions.borrowing import generation_options
+from outsan.predictions.preparation import generation_options
 from outsan.training.patch import options, patch, unpatch
 
 # Faults of generation show in its first steps, and a large model on a CPU would go on for minutes.

@@ -1,4 +1,4 @@
-"""Sets a trainer up for predicting as its own `predict` would, and gives it back as it was."""
+"""Sets a trainer up for predicting as its own `predict` would, and restores it afterwards."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def generation_options(trainer: Any, given: Mapping[str, Any]) -> dict[str, Any]
     return {name: value for name, value in (*defaults.items(), *given.items()) if value is not None}
 
 
-def borrow(trainer: Any, overrides: Overrides) -> Any:
+def prepare_model(trainer: Any, overrides: Overrides) -> Any:
     """The model as the trainer's step gets it: wrapped, in its precision and in evaluation mode."""
     pause_evaluation(trainer, overrides)
     model, accelerator = trainer.model, trainer.accelerator
@@ -61,13 +61,13 @@ def borrow(trainer: Any, overrides: Overrides) -> Any:
                 model.parameters(), (p.grad for p in model.parameters() if p.grad is not None)
             ):
                 overrides.on_exit(partial(setattr, weight, "data", weight.data))
-    prepared = restore_on_exit(partial(_prepare, trainer))
+    prepared = restore_on_exit(partial(_model_of_first_step, trainer))
     if sharded:
         preserve_attributes(trainer, overrides)
     return prepared
 
 
-def _prepare(trainer: Any, overrides: Overrides) -> Any:
+def _model_of_first_step(trainer: Any, overrides: Overrides) -> Any:
     models = []
 
     def stop(model: Any, *_: Any, **__: Any) -> None:
