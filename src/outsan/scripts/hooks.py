@@ -8,61 +8,148 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
+
+Wrapper = Callable[..., Any]
+# Dotted names and their wrappers, by module.
+Table = Mapping[str, Mapping[str, Wrapper]]
 
 
 @contextmanager
-def wrapping(module: str, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapping(module: str, name: str, wrapper: Wrapper) -> Iterator[None]:
     """Within this context, calls of a function or method go to `wrapper(original, *args, **kwargs)`.
 
     `name` is its dotted name in `module`. It is wrapped once something has imported that module.
     """
     with ExitStack() as undo:
-
-        def wrap(imported: ModuleType) -> None:
-            *path, attribute = name.split(".")
-            owner = functools.reduce(getattr, path, imported)
-            member = inspect.getattr_static(owner, attribute)
-            original = member.__func__ if isinstance(member, classmethod) else member
-
-            @functools.wraps(original)
-            def wrapped(*args: Any, **kwargs: Any) -> Any:
-                return wrapper(original, *args, **kwargs)
-
-            setattr(owner, attribute, classmethod(wrapped) if isinstance(member, classmethod) else wrapped)
-            undo.callback(setattr, owner, attribute, member)
-
-        if module in sys.modules:
-            wrap(sys.modules[module])
-        else:
-            finder = _AfterImport(module, wrap)
-            sys.meta_path.insert(0, finder)
-            undo.callback(sys.meta_path.remove, finder)
+        after_import({module}, lambda _, imported: _wrap(imported, name, wrapper, undo), undo)
         yield
 
 
-class _AfterImport:
-    """A finder that calls `action(module)` once the named module has run."""
+def wrap_everywhere(table: Table, undo: ExitStack) -> None:
+    """Like `wrapping` for many names, until `undo` closes, and also where `from ... import` has copied them.
 
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._name, self._action = name, action
+    A name that the installed version lacks is passed over.
+    """
+    swaps: list[tuple[object, object]] = []
+    started = False
+
+    def wrap(key: str, module: ModuleType) -> None:
+        for name, wrapper in table[key].items():
+            with suppress(AttributeError):
+                swap = _wrap(module, name, wrapper, undo)
+                if "." not in name:
+                    swaps.append(swap)
+        if started:  # Only its own package can have copied a name while the module was being imported.
+            _rebind(swaps, key.partition(".")[0])
+
+    undo.callback(lambda: _rebind([(new, old) for old, new in swaps]))
+    after_import(set(table), wrap, undo)
+    _rebind(swaps)
+    started = True
+
+
+def after_import(modules: set[str], action: Callable[[str, ModuleType], object], undo: ExitStack) -> None:
+    """Call `action(name, module)` for each of the modules: now, or once something has imported it."""
+    for name in sorted(modules):
+        if sys.modules.get(name) is not None:
+            action(name, sys.modules[name])
+    if waiting := modules - sys.modules.keys():
+        finder = _AfterImport(waiting, action)
+        sys.meta_path.insert(0, finder)
+        undo.callback(sys.meta_path.remove, finder)
+
+
+def _wrap(module: ModuleType, name: str, wrapper: Wrapper, undo: ExitStack) -> tuple[object, object]:
+    *path, attribute = name.split(".")
+    owner = functools.reduce(getattr, path, module)
+    member = inspect.getattr_static(owner, attribute)
+    decorated = isinstance(member, (classmethod, staticmethod))
+    original = member.__func__ if decorated else member
+
+    @functools.wraps(original, updated=() if isinstance(original, type) else functools.WRAPPER_UPDATES)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    replacement: object = type(member)(wrapped) if decorated else wrapped
+    if not path and not isinstance(original, FunctionType):
+        replacement = _StandIn(original, wrapper)
+    if attribute in vars(owner):
+        undo.callback(setattr, owner, attribute, member)
+    else:
+        undo.callback(delattr, owner, attribute)
+    setattr(owner, attribute, replacement)
+    return member, replacement
+
+
+def _rebind(swaps: list[tuple[object, object]], package: str = "") -> None:
+    replacements = {id(old): new for old, new in swaps}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(package) and issubclass(type(module), ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+            if not replacements.keys().isdisjoint(map(id, list(namespace.values()))):
+                found = [(key, id(value)) for key, value in list(namespace.items())]
+                namespace.update({key: replacements[old] for key, old in found if old in replacements})
+
+
+class _StandIn:
+    """Replaces a native function or class. A Python function would become a method inside a class."""
+
+    def __init__(self, original: Any, wrapper: Wrapper) -> None:
+        self.__wrapped__, self._wrapper = original, wrapper
+        self.__module__, self.__doc__ = original.__module__, original.__doc__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:  # For `os.stat in os.supports_dir_fd`.
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> str:
+        return str(self.__wrapped__.__name__)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (self.__wrapped__,)
+
+    def __or__(self, other: object) -> Any:
+        return self.__wrapped__ | other
+
+    __ror__ = __or__
+
+
+class _AfterImport:
+    """A finder that calls `action(name, module)` once one of the named modules has run."""
+
+    def __init__(self, names: set[str], action: Callable[[str, ModuleType], object]) -> None:
+        self._names, self._action = names, action
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != self._name:
+        if name not in self._names:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec is not None:
+        if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
             execute = loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
                 execute(module)
-                self._action(module)
+                # Some loaders serve many modules, and outlive this finder.
+                if module.__name__ == name and self in sys.meta_path:
+                    self._action(name, module)
 
             loader.exec_module = exec_module
         return spec

@@ -1,0 +1,200 @@
+"""Libraries that open files in C, C++ or Rust. Each is handed the path on disk in place of the script's."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+from outsan.scripts.confinement.journal import real
+from outsan.scripts.confinement.overlay import LARGEST_COPY, Node, Overlay, mode_of
+from outsan.scripts.hooks import Table, Wrapper
+
+_REPLACE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_UPDATE = os.O_RDWR | os.O_CREAT
+
+
+class Natives:
+    def __init__(self, overlay: Overlay) -> None:
+        self._overlay = overlay
+
+    def table(self) -> Table:
+        def reads(position: int, *names: str) -> Wrapper:
+            return _translating(position, names, lambda path, _: self._readable(path))
+
+        def writes(position: int, *names: str, flags: int = _REPLACE) -> Wrapper:
+            return _translating(position, names, lambda path, _: self._writable(path, flags))
+
+        def fills(position: int, *names: str) -> Wrapper:
+            return _translating(position, names, lambda path, _: self._fillable(path))
+
+        def opens(position: int, *names: str) -> Wrapper:
+            return _translating(position, names, self._by_mode)
+
+        vocabulary = _both(reads(0, "vocab"), reads(1, "merges"))
+        return {
+            "ctypes": {"CDLL.__init__": _translating(1, ("name",), self._library)},
+            "_sqlite3": {"connect": _translating(0, ("database",), self._database)},
+            "torch": {
+                "_C.PyTorchFileWriter.__init__": writes(1),
+                "_C.PyTorchFileReader.__init__": reads(1),
+                "_C.ScriptModule.save": writes(1, "filename"),
+                "_C.ScriptFunction.save": writes(1, "filename"),
+                "_C._distributed_c10d.FileStore.__init__": writes(1, "file_name", flags=_UPDATE),
+                "jit.load": reads(0, "f"),
+                "from_file": _translating(0, ("filename",), self._mapped),
+                "UntypedStorage.from_file": _translating(0, ("filename",), self._mapped),
+                "autograd._ProfilerResult.save": writes(1),
+            },
+            "safetensors": {"serialize_file": writes(1, "filename"), "safe_open": reads(0, "filename")},
+            "tokenizers": {
+                "Tokenizer.save": writes(1, "path"),
+                "Tokenizer.from_file": reads(0, "path"),
+                "Tokenizer.train": reads(1, "files"),
+                "models.Model.save": self._save_vocabulary,
+                **{f"models.{name}.{method}": vocabulary for name in _MODELS for method in _LOADERS},
+            },
+            "sentencepiece": {
+                "SentencePieceProcessor.LoadFromFile": reads(1, "arg"),
+                "SentencePieceTrainer._TrainFromMap": self._train_pieces,
+                "SentencePieceTrainer._TrainFromMap2": self._train_pieces,
+            },
+            "pyarrow.lib": {
+                **dict.fromkeys(("OSFile", "memory_map"), opens(0, "path")),
+                "create_memory_map": writes(0, "path"),
+                "input_stream": reads(0, "source"),
+                "output_stream": writes(0, "source"),
+            },
+            "pyarrow.ipc": {
+                **{f"RecordBatch{kind}Writer.__init__": writes(1, "sink") for kind in ("File", "Stream")},
+                **{f"RecordBatch{kind}Reader.__init__": reads(1, "source") for kind in ("File", "Stream")},
+            },
+            "pyarrow.parquet.core": {
+                "ParquetWriter.__init__": writes(1, "where"),
+                "ParquetFile.__init__": reads(1, "source"),
+                "ParquetDataset.__init__": reads(1, "path_or_paths"),
+            },
+            "pyarrow.dataset": {"dataset": reads(0, "source"), "write_dataset": fills(1, "base_dir")},
+            "pyarrow.feather": {"write_feather": writes(1, "dest"), "read_table": reads(0, "source")},
+            "pyarrow._csv": {
+                **dict.fromkeys(("read_csv", "open_csv"), reads(0, "input_file")),
+                "write_csv": writes(1, "output_file"),
+                "CSVWriter": writes(0, "sink"),
+            },
+            "pyarrow._json": {"read_json": reads(0, "input_file")},
+            "h5py": {"File.__init__": opens(1, "name")},
+            "cv2": {"imread": reads(0, "filename"), "imwrite": writes(0, "filename")},
+            "soundfile": {"SoundFile.__init__": opens(1, "file")},
+            "torchvision.io.image": {"read_file": reads(0, "path"), "write_file": writes(0, "filename")},
+            "huggingface_hub.file_download": {"xet_get": writes(0, "incomplete_path", flags=_UPDATE)},
+        }
+
+    def _readable(self, path: str) -> str:
+        try:
+            node = self._overlay.existing(path)
+        except OSError:  # The library raises its own error, and must not find a file that was deleted.
+            return self._overlay.spare_path() if mode_of(path) else path
+        if stat.S_ISDIR(node.mode) and not node.is_real and node.upper != node.path:
+            return self._linked(node, self._overlay.spare_path())
+        return str(node.source)
+
+    def _linked(self, node: Node, place: str) -> str:
+        """A folder of links that shows what the script sees in a folder which it has changed."""
+        real.mkdir(place)
+        for name in self._overlay.entries(node):
+            child = self._overlay.find(f"{node.path}/{name}")
+            if stat.S_ISDIR(child.mode) and not child.is_real:
+                self._linked(child, f"{place}/{name}")
+            elif child.source:
+                real.symlink(child.source, f"{place}/{name}")
+        return place
+
+    def _writable(self, path: str, flags: int) -> str:
+        with self._overlay.changing():
+            return self._overlay.for_writing(path, flags)
+
+    def _fillable(self, path: str) -> str:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        with self._overlay.changing():
+            return self._overlay.own(self._overlay.find(path))
+
+    def _by_mode(self, path: str, rest: _Rest) -> str:
+        mode = str(rest("mode") or "r")
+        if mode in ("r", "rb"):
+            return self._readable(path)
+        return self._writable(path, _REPLACE if mode in ("w", "wb", "w+") else _UPDATE)
+
+    def _mapped(self, path: str, rest: _Rest) -> str:
+        return self._writable(path, _UPDATE) if rest("shared") else self._readable(path)
+
+    def _library(self, path: str, _: _Rest) -> str:
+        return self._readable(path) if "/" in path else path
+
+    def _database(self, name: str, _: _Rest) -> str:
+        is_uri = name.startswith("file:")
+        path, query = (unquote(urlsplit(name).path), urlsplit(name).query) if is_uri else (name, "")
+        if path in ("", ":memory:") or "mode=memory" in query:
+            return name
+        node = self._overlay.find(path)
+        if is_uri and node.is_real and "mode=ro" in query and real.stat(node.source).st_size > LARGEST_COPY:
+            return f"file:{quote(str(node.source))}?{query}&immutable=1"
+        with suppress(FileNotFoundError):  # Committed rows may still be in the write-ahead log.
+            self._writable(f"{node.path}-wal", os.O_RDWR | os.O_APPEND)
+        path = self._writable(path, _UPDATE)
+        return f"file:{quote(path)}?{query}" if is_uri else path
+
+    def _save_vocabulary(
+        self, original: Wrapper, /, model: Any, folder: Any, *args: Any, **options: Any
+    ) -> Any:
+        real.mkdir(spare := self._overlay.spare_path())
+        written = map(Path, original(model, spare, *args, **options))
+        return [str(file.replace(Path(folder, file.name))) for file in written]
+
+    def _train_pieces(self, original: Wrapper, /, options: dict[str, str], *args: Any) -> Any:
+        options = dict(options)
+        if "input" in options:
+            options["input"] = ",".join(map(self._readable, options["input"].split(",")))
+        if prefix := options.get("model_prefix"):
+            self._writable(f"{prefix}.vocab", _REPLACE)
+            options["model_prefix"] = self._writable(f"{prefix}.model", _REPLACE).removesuffix(".model")
+        return original(options, *args)
+
+
+_MODELS, _LOADERS = ("BPE", "WordPiece", "WordLevel"), ("from_file", "read_file")
+# Gives the argument after the path, which has the given name if it is passed by keyword.
+_Rest = Callable[[str], Any]
+
+
+def _translating(position: int, names: tuple[str, ...], translate: Callable[[str, _Rest], str]) -> Wrapper:
+    """A wrapper that translates the path, or list of paths, at `position` or under one of `names`."""
+
+    def wrapper(original: Wrapper, /, *args: Any, **options: Any) -> Any:
+        def rest(name: str) -> Any:
+            return args[position + 1] if len(args) > position + 1 else options.get(name)
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(convert, value))
+            if not isinstance(value, (str, os.PathLike)):
+                return value
+            path = os.fsdecode(value).removeprefix("file://")
+            if "://" in path:
+                return value
+            translated = translate(os.path.expanduser(path), rest)  # noqa: PTH111
+            return Path(translated) if isinstance(value, Path) else translated
+
+        if len(args) > position:
+            args = (*args[:position], convert(args[position]), *args[position + 1 :])
+        return original(*args, **{key: convert(v) if key in names else v for key, v in options.items()})
+
+    return wrapper
+
+
+def _both(first: Wrapper, second: Wrapper) -> Wrapper:
+    return lambda original, /, *args, **options: first(
+        lambda *inner, **named: second(original, *inner, **named), *args, **options
+    )

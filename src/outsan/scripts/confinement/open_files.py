@@ -1,0 +1,81 @@
+"""Files that the process had opened for writing before it was confined."""
+
+from __future__ import annotations
+
+import fcntl
+import gc
+import io
+import logging
+import os
+import stat
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from outsan.scripts.confinement.journal import real
+from outsan.scripts.confinement.overlay import LARGEST_COPY, Overlay, is_within, path_of
+
+_STREAMS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
+
+
+def divert(overlay: Overlay, undo: ExitStack) -> None:
+    """Until `undo` closes, their descriptors lead to copies in the overlay."""
+    undo.callback(_release_logs, overlay)
+    descriptors = [n for n in map(int, real.listdir("/dev/fd")) if _writes_real_file(n, overlay)]
+    streams: dict[int, list[Any]] = {descriptor: [] for descriptor in descriptors}
+    for stream in (item for item in gc.get_objects() if type(item) in _STREAMS) if descriptors else ():
+        with suppress(ValueError, OSError):  # It is closed, or in memory.
+            streams.get(stream.fileno(), []).append(stream)
+    for descriptor, owners in streams.items():
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR | os.O_APPEND)
+        # Native code that also reads, such as a database, would damage a file that changed under it.
+        if owners or flags & os.O_WRONLY:
+            _flush(owners)
+            with overlay.changing():
+                is_small = os.fstat(descriptor).st_size <= LARGEST_COPY
+                path = overlay.own(overlay.find(path_of(descriptor))) if is_small else overlay.spare_path()
+            copy = real.open(path, flags | os.O_CREAT, 0o600)
+            os.lseek(copy, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            undo.callback(_restore, descriptor, os.dup(descriptor), copy, owners)
+            os.dup2(copy, descriptor, os.get_inheritable(descriptor))
+
+
+def _writes_real_file(descriptor: int, overlay: Overlay) -> bool:
+    try:
+        status = os.fstat(descriptor)
+        return (
+            stat.S_ISREG(status.st_mode)
+            and status.st_nlink > 0  # pytest captures output in files without a name.
+            and bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))
+            and not any(os.path.sameopenfile(descriptor, standard) for standard in (1, 2))
+            and not is_within(path_of(descriptor), overlay.scratch)
+        )
+    except OSError:  # The descriptor that listed the others.
+        return False
+
+
+def _flush(streams: list[Any]) -> None:
+    for stream in streams:
+        with suppress(ValueError):
+            stream.flush()
+
+
+def _restore(descriptor: int, original: int, copy: int, streams: list[Any]) -> None:
+    _flush(streams)
+    with suppress(OSError):  # The script may have closed it, and the number may be another file's by now.
+        if descriptor not in (original, copy) and os.path.sameopenfile(descriptor, copy):
+            os.dup2(original, descriptor, os.get_inheritable(descriptor))
+            for stream in streams:  # A buffer remembers its position.
+                with suppress(ValueError):
+                    stream.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+    os.close(original)
+    os.close(copy)
+
+
+def _release_logs(overlay: Overlay) -> None:
+    """A handler that opened its file meanwhile has to open it again, or the real run's log is lost."""
+    for reference in list(vars(logging)["_handlerList"]):
+        handler = reference()
+        stream = handler.stream if isinstance(handler, logging.FileHandler) else None
+        if stream and not stream.closed and is_within(path_of(stream.fileno()), overlay.root):
+            stream.close()
+            vars(handler)["stream"] = None

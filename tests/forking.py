@@ -1,0 +1,92 @@
+"""Starts confined scripts by forking pytest, which has imported torch and transformers already."""
+
+import atexit
+import gc
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from pathlib import Path
+
+from outsan.scripts import child, commands, keeper
+from outsan.scripts.confinement import sandbox
+from tests import ranks
+
+
+def install(monkeypatch):
+    """`child.run` forks for a script or `-m` on this interpreter, and starts anything else as usual."""
+    start = child._start
+
+    def fork(command, variables, folder, line, output):
+        is_plain = commands.options_end(command) == (1, True) or command[1:2] == ["-m"]
+        if command[0] != sys.executable or not is_plain:
+            return start(command, variables, folder, line, output)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if pid := os.fork():
+            return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        try:
+            os.setsid()
+            os.dup2(line.fileno(), 0)
+            for stream in (1, 2) if output else ():
+                os.dup2(output.fileno(), stream)
+            keeper.keep(str(folder), lambda: os._exit(_interpret(command[1:], variables)))
+        finally:
+            os._exit(0)
+
+    monkeypatch.setattr(child, "_start", fork)
+
+
+def _interpret(words, variables):
+    """What a new interpreter does, from sitecustomize to atexit."""
+    gc.freeze()  # Or pytest's objects would be finalised here too.
+    atexit._clear()
+    ranks.forget_accelerate()
+    multiprocessing.current_process()._config.pop("tempdir", None)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    warnings.resetwarnings()
+    warnings.simplefilter("ignore", DeprecationWarning)
+    warnings._showwarnmsg_impl = lambda message: sys.stderr.write(warnings._formatwarnmsg(message))
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115
+    sys.excepthook = sys.__excepthook__
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.path[:0] = variables["PYTHONPATH"].split(os.pathsep)[1:]
+    is_module = words[0] == "-m"
+    sys.argv = ["-m", *words[2:]] if is_module else list(words)
+    status = 0
+    try:
+        sandbox.join(json.loads(variables["OUTSAN_SANDBOX"]))
+        sys.path.insert(0, str(Path.cwd() if is_module else Path(words[0]).resolve().parent))
+        os.chdir(".")
+        main = sys.modules["__main__"] = type(sys)("__main__")
+        if is_module:
+            runpy._run_module_as_main(words[1])
+        else:
+            main.__file__ = str(Path(words[0]).absolute())
+            exec(compile(Path(words[0]).read_bytes(), main.__file__, "exec"), vars(main))
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        if not isinstance(error.code, (int, type(None))):
+            print(error.code, file=sys.stderr)
+    except BaseException as error:
+        status = 1
+        error.__traceback__ = error.__traceback__.tb_next
+        sys.last_value = error
+        try:
+            sys.excepthook(type(error), error, error.__traceback__)
+        except BaseException:
+            traceback.print_exc()
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(5)
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return status

@@ -1,0 +1,62 @@
+"""A user's folder, and running scripts in it."""
+
+import os
+import sys
+import tempfile
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+from outsan.scripts import child
+from outsan.scripts.confinement import Sandbox
+
+FILES = {
+    "out/model.safetensors": "real weights",
+    "out/config.json": "{}",
+    "out/train.log": "real log\n",
+    "out/checkpoint-500/optimizer.pt": "real optimizer",
+    "best_model/model.safetensors": "real best",
+    "runs.log": "first run\n",
+}
+
+
+def snapshot(folder):
+    """Every name, content, mode and time."""
+    found = {}
+    for path in [folder, *folder.rglob("*")]:
+        status = path.lstat()
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+        found[str(path.relative_to(folder))] = (content, status.st_mode, status.st_mtime_ns)
+    return found
+
+
+@contextmanager
+def new_sandbox(**options):
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(scratch, "sandbox")).mkdir()
+        yield Sandbox(folder, **options)
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+        for name, text in FILES.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+        (folder / "latest").symlink_to("out/checkpoint-500")
+
+    def run(self, source, *, status=0, python=(sys.executable,), allowed=(), setup="builtins:str", **options):
+        """Run a script confined, and assert its exit status and that the folder is as it was."""
+        (self.folder / "train.py").write_text(textwrap.dedent(source))
+        before = snapshot(self.folder)
+        with new_sandbox(allowed_programs=allowed) as sandbox, tempfile.TemporaryFile("w+") as output:
+            ending = child.run(
+                [*python, "train.py"], sandbox, setup=setup, argument="x", output=output, **options
+            )
+            output.seek(0)
+            result = SimpleNamespace(output=output.read(), ending=ending, **vars(sandbox.record()))
+        assert snapshot(self.folder) == before
+        assert ending.status == status, result.output
+        result.overwrites = [os.path.relpath(path, self.folder) for path in result.overwrites]
+        return result
