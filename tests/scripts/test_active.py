@@ -84,7 +84,10 @@ def test_a_log_handler_keeps_only_the_real_lines(project, capfd, delay):
 def test_a_function_that_cannot_be_replaced_is_refused(project):
     before = snapshot(project.folder)
     stored = [lambda f=os.unlink: f(project.folder / "runs.log"), lambda f=os.system: f("rm runs.log")]
-    stored += [lambda f=os.rename: f(project.folder / "out", "old"), lambda f=open: f("new.txt", "w")]
+    stored += [
+        lambda f=os.rename: f(project.folder / "out", "old"),
+        lambda f=open: f(project.folder / "new", "w"),
+    ]
     with new_sandbox() as sandbox, sandbox.active():
         for call in stored:
             with pytest.raises(Refused) as caught:
