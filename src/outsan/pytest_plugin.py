@@ -67,7 +67,7 @@ def assert_rehearses() -> Callable[..., outsan.Report]:
 
 
 def _codes(ignore: str | Iterable[str]) -> set[str]:
-    from outsan.checks.report import CODES
+    from outsan.checks.rules import CODES
     from outsan.errors import OutsanValueError
 
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import outsan
-from outsan.checks.trial.memory import free_on_host
+from outsan.checks.stages.memory import free_on_host
 from outsan.testing import tiny_model
 from tests.checks.toys import Tagger, apply, collate, examples, found, similarities, trainer_for
 

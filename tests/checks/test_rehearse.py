@@ -109,8 +109,7 @@ def test_a_sound_run_has_no_finding(name):
     assert report.findings == (), report
     assert {"data", "optimizer", "evaluate", "metrics", "save", "resume"} <= set(report.tried)
     if name == "lora":
-        assert (report.tried, report.skipped) == (STAGES, {})
-        assert str(report).endswith("Every stage was tried.")
+        assert ({*STAGES} - {*report.tried}, report.skipped) == ({"script"}, {})
 
 
 @pytest.mark.newest
@@ -239,3 +238,44 @@ def test_bad_input(tmp_path):
     ]:
         with pytest.raises(outsan.OutsanError, match=message):
             outsan.rehearse(build, **options)
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(("eval_steps", "expected"), [(40, []), (4, [("callback-step", "error")])])
+def test_a_callback_that_needs_a_history(eval_steps, expected):
+    class Trend(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            self.losses = []
+
+        def on_log(self, args, state, control, logs, **_):
+            self.losses += [logs["loss"]] if "loss" in logs else []
+
+        def on_evaluate(self, args, state, control, **_):
+            print(self.losses[-20] - self.losses[-1], state.log_history[-20])
+
+    def build(folder):
+        arguments = {"max_steps": 40, "eval_steps": eval_steps, "save_strategy": "no"}
+        return run_of(folder, arguments=arguments, callbacks=[Trend()])
+
+    assert isinstance(really(build), IndexError) == bool(expected)
+    assert codes(outsan.rehearse(build)) == expected
+
+
+@pytest.mark.newest
+def test_callbacks_and_metrics_change_no_real_file(tmp_path):
+    class Saver(transformers.TrainerCallback):
+        def on_save(self, *_, model, **__):
+            model.save_pretrained(tmp_path)
+            print("saved", file=log, flush=True)
+
+    def metric(evaluation):
+        np.save(tmp_path / "predictions.npy", evaluation.predictions)
+        return {"rows": len(np.load(tmp_path / "predictions.npy"))}
+
+    for name in ("model.safetensors", "predictions.npy", "log"):
+        (tmp_path / name).write_text("weeks of work")
+    with (tmp_path / "log").open("a") as log:
+        report = outsan.rehearse(lambda folder: run_of(folder, callbacks=[Saver()], compute_metrics=metric))
+    assert report.findings == ()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["weeks of work"] * 3
+    assert [Path(path).name for path in report.overwrites] == ["model.safetensors", "predictions.npy"]

@@ -7,14 +7,14 @@ import pytest
 
 from outsan import Finding, OutsanError, Report
 from outsan.checks import formats
-from outsan.checks.report import CODES
+from outsan.checks.rules import CODES
 
 ERROR = Finding("ragged-output", "error", "attentions", "It changes.", "one()\ntwo()", "train.py", 7)
 WARNING = Finding("ddp-buffer", "warning", "", "It is saved.", "three()")
 TRIED = ("forward", "backward", "evaluate")
 REPORT = Report((ERROR, WARNING), {"eval-memory": "no length"}, tried=TRIED, notes=("Read 3 rows.",))
 NOT_TRIED = (
-    "Not tried: data, optimizer, metrics, generate, save, best-model, resume. "
+    "Not tried: data, optimizer, metrics, generate, save, best-model, resume, script. "
     "`outsan rehearse` tries every stage of the run."
 )
 
@@ -51,12 +51,13 @@ def test_json():
         "skipped": {"eval-memory": "no length"},
         "tried": ["forward", "backward", "evaluate"],
         "notes": ["Read 3 rows."],
+        "overwrites": [],
     }
 
 
 def test_text():
     assert str(REPORT).split("\n\n") == [
-        "error ragged-output at attentions\n  It changes.\n  In train.py:7\n  Fix:\n    one()\n    two()",
+        "error ragged-output at attentions\n  In train.py:7\n  It changes.\n  Fix:\n    one()\n    two()",
         "warning ddp-buffer\n  It is saved.\n  Fix:\n    three()",
         "skipped eval-memory: no length",
         "note: Read 3 rows.",

@@ -3,6 +3,8 @@ import textwrap
 
 import pytest
 
+from tests import forking
+
 PREAMBLE = """\
 import sys
 import outsan, transformers
@@ -13,6 +15,7 @@ from tests.checks.toys import Tagger, examples, similarities, trainer_for
 @pytest.fixture
 def script(tmp_path, monkeypatch, request):
     """Writes train.py into the working directory. The body starts at line 4."""
+    forking.install(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
 

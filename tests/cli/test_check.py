@@ -111,7 +111,8 @@ def test_each_format(script, capfd):
     ("body", "message"),
     [
         (RAGGED, "it ended before"),
-        ("sys.exit(0)", "it exited with 0 before"),
+        ("sys.exit(0)", "it ended before"),
+        ("sys.exit(3)", "it exited with status 3 before"),
         ("import absent", "it raised ModuleNotFoundError before"),
         ("def", "it raised SyntaxError before"),
         (f"{RAGGED}.predict()", "test_dataset"),

@@ -1,7 +1,10 @@
 """`outsan rehearse`."""
 
 import json
+import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +14,7 @@ from xml.etree import ElementTree
 import pytest
 import transformers
 
+from outsan.checks.report import STAGES
 from outsan.cli import main
 from tests.checks import runs
 
@@ -21,41 +25,218 @@ from tests.checks.toys import collate
 """
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 @pytest.fixture
-def rehearse(script, capfd, monkeypatch, tmp_path):
-    """Rehearses a script, whose output folder holds an earlier run, and asserts that it leaves no trace."""
+def rehearse(script, capfd, monkeypatch, tmp_path, tmp_path_factory):
+    """Rehearses a script beside the results of an earlier run, and asserts that it leaves no trace."""
     runs.let_old_releases_resume(monkeypatch)
-    Path("out/checkpoint-500").mkdir(parents=True)
-    Path("out/checkpoint-500/model.safetensors").write_text("weeks of work")
-    (scratch := tmp_path / "scratch").mkdir()
+    for name in (
+        "out/checkpoint-500/model.safetensors",
+        "out/model.safetensors",
+        "out/config.json",
+        "out/log",
+    ):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("weeks of work")
+    scratch = tmp_path_factory.mktemp("t")
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    monkeypatch.setenv("TMPDIR", str(scratch))
 
-    def rehearse(body, *options):
-        status = main(["rehearse", script(body, PREAMBLE), "--format=json", *options])
+    def rehearse(body, *options, command="rehearse", target=("train.py",)):
+        script(body, PREAMBLE)
+        before = contents(tmp_path)
+        status = main([command, "--format=json", *options, *target])
         out, rehearse.err = capfd.readouterr()
-        return status, out if any(option.startswith("--format") for option in options) else json.loads(out)
+        assert contents(tmp_path) == before
+        assert not list(scratch.glob("outsan*"))
+        is_json = out and not any(option.startswith("--format") for option in options)
+        return status, json.loads(out) if is_json else out
 
-    yield rehearse
-    assert {path.as_posix(): path.is_file() and path.read_text() for path in Path("out").rglob("*")} == {
-        "out/checkpoint-500": False,
-        "out/checkpoint-500/model.safetensors": "weeks of work",
-    }
-    assert not [*scratch.glob("outsan*"), *scratch.glob("tmp*")]
+    return rehearse
 
 
-def test_a_script_runs_twice_and_stops_at_train(rehearse):
+def found(report):
+    return [(finding["code"], finding["severity"], finding["line"]) for finding in report["findings"]]
+
+
+def test_a_script_runs_to_its_end_and_again_to_resume(rehearse):
     body = """
-        with open("starts", "a") as file:
-            file.write("x")
+        os.mkdir("once")
+        print("it starts")
         trainer = run_of("out", arguments={"save_total_limit": 1, "load_best_model_at_end": True})
-        trainer.train("out/checkpoint-500")
+        result = trainer.train()
+        trainer.save_metrics("train", result.metrics)
         trainer.save_model("out")
+        assert trainer.evaluate()["eval_accuracy"] >= 0
+        test = texts(101)
+        assert len(trainer.predict(test).predictions) == len(test) and len(trainer.eval_dataset) == 9
+        again = transformers.AutoModelForCausalLM.from_pretrained("out")
+        assert torch.equal(again.lm_head.weight, trainer.model.lm_head.weight)
+        print("it ends")
     """
     status, report = rehearse(body, "--strict")
-    assert (status, report["findings"], report["skipped"], len(report["tried"])) == (0, [], {}, 10)
-    assert "The checkpoint that the script resumes from was not read." in report["notes"]
-    assert Path("starts").read_text() == "xx"
+    assert (status, report["findings"], report["skipped"]) == (0, [], {})
+    assert {*STAGES} - {*report["tried"]} <= {"ranks"}
+    assert (rehearse.err.count("it starts"), rehearse.err.count("it ends")) == (2, 1)
+    assert report["overwrites"] == ["out/checkpoint-500", "out/config.json", "out/model.safetensors"]
+    assert "predict ran on 3 of its 101 examples." in report["notes"]
+
+
+OWN = "class Own(transformers.TrainerCallback):\n    def on_save(self, *_, model, **__):\n        {}\n"
+OWN += "run_of(out, callbacks=[Own()]).train()"
+FILES = {
+    "rmtree": "__import__('shutil').rmtree(out)\nrun_of(out).train()",
+    "before": "gpt2().config.save_pretrained(out)\nopen(f'{out}/log', 'w').close()\nrun_of(out).train()",
+    "finally": "trainer = run_of(out)\ntry:\n    trainer.train()\nfinally:\n    trainer.save_model(out)",
+    "open log": "log = open(f'{out}/log', 'w')\n" + OWN.format("print('saved', file=log, flush=True)"),
+    "best model": OWN.format("model.save_pretrained(out)"),
+    "shell": OWN.format("assert os.system(f'rm -rf {out}/checkpoint-500 && cp -r {out} x') == 0"),
+    "atexit": "__import__('atexit').register(os.remove, f'{out}/log')\nrun_of(out).train()",
+}
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("case", FILES)
+@pytest.mark.parametrize("out", ["'out'", "os.path.abspath('out')"], ids=["relative", "absolute"])
+def test_the_files_of_an_earlier_run_stay(rehearse, case, out):
+    status, report = rehearse(f"out = {out}\n{FILES[case]}")
+    assert (status, report["findings"], report["skipped"]) == (0, [], {})
+    assert {"script", "resume"} <= {*report["tried"]}
+    assert report["overwrites"] or any("not run: rm -rf" in note for note in report["notes"])
+    assert rehearse(f"out = {out}\n{FILES[case]}", command="check")[0] == 0
+
+
+def test_a_twin_does_not_replace_the_base_model(rehearse):
+    runs.gpt2().save_pretrained("base")
+    body = """
+        model = transformers.AutoModelForCausalLM.from_pretrained("base")
+        model.resize_token_embeddings(40)
+        model.save_pretrained("base")
+        run_of("out", transformers.AutoModelForCausalLM.from_pretrained("base")).train()
+    """
+    status, report = rehearse(body, "--tiny")
+    assert (status, report["findings"]) == (0, [])
+    assert "base/model.safetensors" in report["overwrites"]
+
+
+@pytest.mark.newest
+def test_a_program_runs_once_it_is_allowed(rehearse):
+    body = """
+        run_of("out", arguments={"save_strategy": "no"}).train()
+        print("it says", __import__("subprocess").check_output(["echo", "hello"]))
+    """
+    assert rehearse(body)[0] == 0
+    assert "it says b''" in rehearse.err
+    assert rehearse(body, "--allow-program", "echo")[0] == 0
+    assert "it says b'hello" in rehearse.err
+
+
+QUICK = "trainer = run_of('out', arguments={'save_strategy': 'no'})\ntrainer.train()\n"
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("lines", "severity", "line"),
+    [
+        ("trainer.merge_and_unload()", "error", 6),
+        ("trainer.evaluate()['eval_f1']", "error", 6),
+        ("raise RuntimeError('no bucket')", "error", 6),
+        ("try:\n    undefined\nexcept Exception:\n    __import__('sys').exit(1)", "error", 7),
+        ("assert trainer.evaluate()['eval_accuracy'] > 0.9", "warning", 6),
+        ("if trainer.evaluate()['eval_loss'] > 0.1:\n    raise RuntimeError('bad')", "warning", 7),
+        ("torch.load('out/checkpoint-8/optimizer.pt')", "warning", 6),
+        ("trainer.state.log_history[7]", "warning", 6),
+        ("raise SystemExit(3)", "warning", 5),
+    ],
+)
+def test_a_failure_after_training(rehearse, lines, severity, line):
+    status, report = rehearse(QUICK + lines)
+    assert (status, found(report)) == (int(severity == "error"), [("after-training", severity, line)])
+
+
+@pytest.mark.newest
+def test_a_second_trainer_and_a_final_test_are_rehearsed(rehearse):
+    body = QUICK + "run_of('second', trainer.model, compute_metrics=lambda _: 1 / 0).train()\n"
+    body += "trainer.predict([*texts(50), {'input_ids': torch.tensor([5, 99])}, *texts(50)])"
+    status, report = rehearse(body)
+    assert (status, found(report)) == (1, [("bad-example", "error", 7), ("metrics-step", "error", 6)])
+    assert "resume" in report["tried"]
+
+
+@pytest.mark.newest
+def test_the_lines_after_training_have_a_time_limit(rehearse):
+    status, report = rehearse(QUICK + "__import__('time').sleep(600)", "--seconds=0.5")
+    assert (status, report["findings"]) == (0, [])
+    assert "0.5 seconds after training" in report["skipped"]["after-training"]
+
+
+@pytest.mark.newest
+def test_a_connection_after_training_is_not_tried(rehearse):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        status, report = rehearse(QUICK + f"__import__('socket').create_connection({server.getsockname()})")
+        assert not select.select([server], [], [], 0)[0]
+    assert (status, report["findings"]) == (0, [])
+    assert "train.py:6" in report["skipped"]["after-training"]
+
+
+def test_the_real_checkpoint_is_loaded(rehearse):
+    runs.run_of("real").train()
+    body = """
+        trainer = run_of("real")
+        print("it stops at", trainer.train(resume_from_checkpoint="real/checkpoint-4").global_step)
+    """
+    status, report = rehearse(body, "--strict")
+    assert (status, report["skipped"], report["overwrites"]) == (0, {}, ["real/checkpoint-8"])
+    assert "it stops at 7" in rehearse.err
+
+    Path("real/checkpoint-4/optimizer.pt").write_bytes(b"cut short")
+    with pytest.raises(Exception, match=r"(?i)pickl|load|stack|index"):
+        runs.run_of("real").train("real/checkpoint-4")
+    status, report = rehearse(body)
+    assert (status, found(report)) == (1, [("resume-step", "error", 5)])
+
+
+@pytest.mark.newest
+def test_a_module_and_a_console_script(rehearse, tmp_path, monkeypatch):
+    Path("package").mkdir()
+    Path("package/train.py").write_text(PREAMBLE + QUICK + "undefined")
+    Path("tool").write_text(f"#!{sys.executable}\nimport package.train")
+    Path("tool").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for command in ([sys.executable, "-m", "package.train"], ["tool"]):
+        status, report = rehearse("", target=("--", *command))
+        assert (status, found(report)) == (1, [("after-training", "error", 6)])
+        assert report["findings"][0]["file"] == "package/train.py"
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [(["ls", "-l"], "not a Python program"), (["absent"], "no file or command"), ([], "no script")],
+)
+def test_a_command_that_cannot_be_rehearsed(capfd, command, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["rehearse", "--", *command])
+    assert message in capfd.readouterr().err
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("body", "stage", "how"),
+    [
+        ("os.kill(os.getpid(), 9)", "start", "SIGKILL"),
+        ("run_of('out', compute_metrics=lambda _: os.kill(os.getpid(), 9)).train()", "metrics", "SIGKILL"),
+        ("run_of('out', data_collator=lambda _: os._exit(1)).train()", "data", "status 1"),
+        (QUICK + "__import__('faulthandler').disable(); os.abort()", "script", "SIGABRT"),
+    ],
+)
+def test_a_process_that_dies_is_a_finding(rehearse, body, stage, how):
+    status, report = rehearse(body)
+    (finding,) = report["findings"]
+    assert (status, finding["code"], finding["path"]) == (1, "process-died", stage)
+    assert how in finding["message"]
 
 
 @pytest.mark.newest
@@ -68,8 +249,8 @@ def test_a_failure_has_the_scripts_line_and_on_request_a_traceback(rehearse):
         trainer.train()
     """
     status, report = rehearse(body)
-    found = [(finding["code"], finding["file"], finding["line"]) for finding in report["findings"]]
-    assert (status, found) == (1, [("metrics-step", "train.py", 5), ("save-step", "train.py", 8)])
+    places = [(finding["code"], finding["file"], finding["line"]) for finding in report["findings"]]
+    assert (status, places) == (1, [("metrics-step", "train.py", 5), ("save-step", "train.py", 8)])
     assert "Traceback" not in rehearse.err
 
     status, junit = rehearse(body, "--verbose", "--format=junit", "--ignore=save-step")
@@ -78,112 +259,75 @@ def test_a_failure_has_the_scripts_line_and_on_request_a_traceback(rehearse):
     assert cases == {"metrics-step": "failure", "best-metric": "skipped"}
 
 
-@pytest.mark.newest
-@pytest.mark.parametrize(
-    "write",
-    [
-        "open('out/notes.txt', 'w')",
-        "model.save_pretrained('out')",
-        "torch.save(1, os.path.abspath('out/one.pt'))",
-        "__import__('safetensors.torch').torch.save_file({}, 'out/empty.safetensors')",
-        "__import__('shutil').rmtree('out')",
-        "os.replace('out/checkpoint-500', 'elsewhere')",
-    ],
-)
-def test_a_callback_cannot_write_to_the_real_folder(rehearse, write):
-    body = f"""
-        class Own(transformers.TrainerCallback):
-            def on_train_end(self, args, state, control, model, **_):
-                pathlib.Path(args.output_dir, "allowed").touch()
-                {write}
-        run_of("out", callbacks=[Own()], arguments={{"save_strategy": "no"}}).train()
-    """
-    status, report = rehearse(body)
-    assert (status, report["findings"]) == (0, [])
-    assert "train.py:7 writes to the real output folder" in report["skipped"]["callback-step"]
-
-
-def test_no_tracker_or_upload_starts(rehearse, monkeypatch):
-    started = []
-    for name in ("init_hf_repo", "_push_from_checkpoint", "push_to_hub"):
-        monkeypatch.setattr(transformers.Trainer, name, lambda *_, name=name, **__: started.append(name))
-    tracker = transformers.integrations.TensorBoardCallback
-    monkeypatch.setattr(tracker, "__init__", lambda _: started.append("tracker"))
+def test_no_tracker_or_upload_starts(rehearse):
     body = """
-        class Own(transformers.integrations.TensorBoardCallback):
+        tracker = transformers.integrations.TensorBoardCallback
+        tracker.__init__ = lambda _: print("a tracker starts")
+        class Own(tracker):
             pass
         arguments = {"push_to_hub": True, "report_to": "tensorboard"}
-        run_of("out/new", callbacks=[Own], arguments=arguments).train()
+        trainer = run_of("out/new", callbacks=[Own], arguments=arguments)
+        trainer.train()
+        trainer.push_to_hub()
     """
     status, report = rehearse(body)
-    assert (status, started) == (0, [])
-    assert report["notes"][:3] == [
-        "push_to_hub=True was switched off.",
-        "report_to=['tensorboard'] was switched off.",
-        "The tracker Own was left out.",
-    ]
-
-
-@pytest.mark.newest
-def test_a_model_made_in_an_imported_module_is_made_again(rehearse):
-    Path("models_of_the_script.py").write_text("from tests.checks.runs import gpt2\nmodel = gpt2()")
-    status, report = rehearse("from models_of_the_script import model\nrun_of('out', model).train()")
-    del sys.modules["models_of_the_script"]
-    assert (status, report["skipped"]) == (0, {})
-    assert "resume" in report["tried"]
-
-
-@pytest.mark.newest
-def test_a_script_that_cannot_run_twice_says_so(rehearse):
-    status, report = rehearse("os.mkdir('once')\nrun_of('out').train()")
-    assert status == 0
-    assert "a second time: it raised FileExistsError" in report["skipped"]["resume-step"]
+    assert (status, report["findings"], report["skipped"]) == (0, [], {})
+    assert "a tracker starts" not in rehearse.err
+    assert all(word in " ".join(report["notes"]) for word in ("TensorBoardCallback", "Own", "upload_folder"))
 
 
 @pytest.mark.newest
 def test_a_script_that_never_trains_is_no_pass(rehearse):
     status, report = rehearse("run_of('out').evaluate()")
     assert (status, report["ok"]) == (2, False)
-    assert report["error"].endswith("it ended before calling a Trainer's train.")
+    assert "it ended before calling a Trainer's train." in report["error"]
 
 
 INTERRUPTED = """
     class Interrupting(transformers.TrainerCallback):
         def on_save(self, *args, **kwargs):
-            __import__("signal").raise_signal({signal})
+            os.kill({process}, {signal})
+            __import__("time").sleep(60)
     trainer = run_of("out", callbacks=[Interrupting()])
     try:
         trainer.train()
-    except KeyboardInterrupt:
+    finally:
         trainer.save_model("out")
 """
 
 
 @pytest.mark.newest
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_rehearsal_leaves_nothing(rehearse, number):
+def test_an_interrupted_rehearsal_leaves_nothing(rehearse):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
-        with pytest.raises(KeyboardInterrupt):
-            rehearse(INTERRUPTED.format(signal=int(number)))
+        assert rehearse(INTERRUPTED.format(process=os.getpid(), signal=int(signal.SIGINT))) == (130, "")
     finally:
         signal.signal(signal.SIGINT, previous)
+    before = contents(Path("out"))
+    with pytest.raises(SystemExit, match="143"):
+        rehearse(INTERRUPTED.format(process=os.getpid(), signal=int(signal.SIGTERM)))
+    assert (contents(Path("out")), list(Path(tempfile.gettempdir()).glob("outsan*"))) == (before, [])
 
 
 QLORA = """
-    import peft
+    import bitsandbytes as bnb, peft
+    assert torch.cuda.is_available()
+    half = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
     model = transformers.AutoModelForCausalLM.from_pretrained(
         os.path.abspath("llama-7b"),  # PEFT 0.8 would take a bare name for a Hub id when it saves.
         quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True),
         attn_implementation="flash_attention_2",
-        torch_dtype=torch.bfloat16,
+        torch_dtype=half,
         device_map="auto",
     )
     model = peft.prepare_model_for_kbit_training(model)
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"]))
+    names = {n.split(".")[-1] for n, layer in model.named_modules() if isinstance(layer, bnb.nn.Linear4bit)}
+    assert len(names) == 7 and "lm_head" not in names
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules=sorted(names)))
     arguments = {"bf16": True, "optim": "paged_adamw_8bit", "gradient_checkpointing": True, "use_cpu": False}
     data = [*texts(), {"input_ids": torch.tensor([5, 31999])}, {"input_ids": torch.tensor([5, 32000])}]
     run_of("out", model, arguments=arguments | {"label_names": ["labels"]}, train_dataset=data).train()
+    model.generate(input_ids=torch.tensor([[5, 6]]).to("cuda"), max_new_tokens=2)
 """
 
 
@@ -194,16 +338,27 @@ def test_a_script_for_a_7b_model_without_its_weights(rehearse, capfd):
     assert "resume" in report["tried"]
     replaced = " ".join(note for note in report["notes"] if note.startswith("--tiny"))
     assert all(
-        word in replaced for word in ("LlamaForCausalLM", "quantization", "flash", "paged", "device_map")
+        word in replaced
+        for word in (
+            "LlamaForCausalLM",
+            "quantization",
+            "flash",
+            "paged",
+            "device_map",
+            "get_device_capability",
+            "bitsandbytes",
+        )
     )
 
     main(["check", "--tiny", "--format=json", "train.py"])
-    assert replaced == " ".join(json.loads(capfd.readouterr().out)["notes"])
+    notes = json.loads(capfd.readouterr().out)["notes"]
+    assert len(notes) > 5
+    assert all(note in replaced for note in notes)
 
 
 @pytest.mark.newest
 def test_in_a_process_of_its_own(rehearse, script):
-    body = "import sys\nassert 'torch' not in sys.modules or 'again' in vars(sys)\nsys.again = True\n"
+    body = "import sys\nassert 'torch' not in sys.modules\n"
     name = script(body + PREAMBLE + "run_of('out').train()", preamble="")
     command = [sys.executable, "-m", "outsan", "rehearse", "--tiny", name]
     done = subprocess.run(command, capture_output=True, text=True)

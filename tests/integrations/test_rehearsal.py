@@ -111,7 +111,7 @@ def test_a_bad_row_of_a_shuffled_arrow_table(row, trait):
 
 @pytest.mark.parametrize("stride", [1, 2, 9])
 def test_columns_and_rows_give_the_same_extremes(stride):
-    from outsan.checks.rehearsal.scan import scan
+    from outsan.checks.stages.scan import scan
 
     generator = np.random.default_rng(0)
     grids = [generator.normal(size=(rows, 2)).tolist() for rows in generator.integers(1, 6, 2500)]

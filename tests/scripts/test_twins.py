@@ -15,7 +15,7 @@ def load(auto, config, folder, **options):
     config.save_pretrained(folder)
     with pytest.raises(OSError, match="no file named"):
         auto.from_pretrained(folder)
-    with tiny_twins() as replaced:
+    with tiny_twins((replaced := []).append):
         return auto.from_pretrained(folder, **options), replaced
 
 
@@ -50,7 +50,7 @@ def test_a_model_without_a_head_keeps_its_width(tmp_path):
 def test_what_needs_a_gpu_is_replaced_and_listed(tmp_path):
     transformers.LlamaConfig().save_pretrained(tmp_path)
     transformers.GenerationConfig(max_new_tokens=9).save_pretrained(tmp_path)
-    with tiny_twins() as replaced:
+    with tiny_twins((replaced := []).append):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             tmp_path,
             quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True),
@@ -71,7 +71,7 @@ def test_a_twins_own_checkpoint_is_really_loaded(tmp_path):
     model, _ = load(transformers.AutoModelForCausalLM, transformers.LlamaConfig(), tmp_path)
     torch.nn.init.constant_(model.lm_head.weight, 3)
     model.save_pretrained(tmp_path / "trained")
-    with tiny_twins():
+    with tiny_twins(print):
         loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "trained")
     assert (loaded.lm_head.weight == 3).all()
 
@@ -79,7 +79,7 @@ def test_a_twins_own_checkpoint_is_really_loaded(tmp_path):
 def test_a_saved_adapter_is_built_from_its_config(tmp_path):
     model, _ = load(transformers.AutoModelForCausalLM, transformers.LlamaConfig(), tmp_path)
     peft.LoraConfig(r=3, target_modules=["q_proj"], task_type="CAUSAL_LM").save_pretrained(tmp_path / "lora")
-    with tiny_twins():
+    with tiny_twins(print):
         model = peft.PeftModel.from_pretrained(model, str(tmp_path / "lora"), is_trainable=True)
     assert {tuple(p.shape) for p in model.parameters() if p.requires_grad} == {(3, 32), (32, 3)}
 
@@ -89,7 +89,7 @@ def test_the_script_is_the_first_to_import_torch():
     code = """if True:
         import sys
         from outsan.scripts.twins import tiny_twins
-        with tiny_twins() as replaced:
+        with tiny_twins((replaced := []).append):
             assert "torch" not in sys.modules
             import torch
             torch.nn.Linear(1, 1).to("cuda:0")

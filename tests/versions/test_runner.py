@@ -22,22 +22,27 @@ pytestmark = [
 
 WORKER = """
 import json, os, pathlib, subprocess, sys, time
-role, job = sys.argv[1], json.loads(sys.argv[2])
-answer = pathlib.Path(job["folder"], "result.json")
-result = json.loads(answer.read_text()) | {"verdict": "same", "compared": ["outputs"]}
-version = tuple(map(int, result["transformers"].split(".")[:2]))
 def differ(kind="output", path="loss"):
     result["differences"].append({"kind": kind, "path": path, "message": "a\\n::error::<b>", "cause": "x"})
 def find(code):
     result["findings"].append({"code": code, "severity": "error", "path": "", "message": "m"})
-exec(job["arguments"][0])
-answer.write_text(json.dumps(result))
+def start(argument):
+    global job
+    job = json.loads(argument)
+if __name__ == "__main__":
+    from player import job
+    role, answer = os.environ["OUTSAN_MATRIX_ROLE"], pathlib.Path(job["folder"], "result.json")
+    result = json.loads(answer.read_text()) | {"verdict": "same", "compared": ["outputs"]}
+    version = tuple(map(int, result["transformers"].split(".")[:2]))
+    exec(job["arguments"][0])
+    answer.write_text(json.dumps(result))
 """
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     (tmp_path / "player.py").write_text(WORKER)
+    (tmp_path / "job").mkdir()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
 
     def run(versions, code, *, unbuildable=(), bisect=False, seconds=60, is_script=True):
@@ -47,13 +52,14 @@ def run(tmp_path, monkeypatch):
             python = tmp_path / version
             pinned = pins(version)[0].removeprefix("transformers==")
             python.write_text(
-                f'#!/bin/sh\n[ "$1" = -c ] && printf "{pinned}\\n1.0\\n" || exec "{sys.executable}" -S "$@"'
+                f'#!/bin/sh\n[ "$1" = -c ] && printf "{pinned}\\n1.0\\n" || exec "{sys.executable}" "$@"'
             )
             python.chmod(0o755)
             return python
 
         monkeypatch.setattr(runner.Runner, "_build", build)
-        job = runner.Job("llama", str(tmp_path / "job"), is_script, [code])
+        target = str(tmp_path / "player.py") if is_script else "llama"
+        job = runner.Job(target, str(tmp_path / "job"), is_script, [code])
         return runner.Runner(job, "player", packages=[], seconds=seconds, say=print).run(
             versions, bisect=bisect
         )
@@ -68,7 +74,10 @@ def verdicts(matrix):
 def test_a_hang_a_crash_and_a_failed_build_do_not_stop_the_others(run, tmp_path):
     code = f"""
 if version == (4, 48):
-    subprocess.Popen(["sh", "-c", "while :; do echo >> '{tmp_path}/alive'; sleep 0.02; done"])
+    if not os.fork():
+        while True:
+            print(file=open("{tmp_path}/job/alive", "a"), flush=True)
+            time.sleep(0.02)
     time.sleep(600)
 if version == (4, 49):
     os.kill(os.getpid(), 9)
@@ -76,11 +85,11 @@ if version == (4, 49):
     matrix = run(["4.47", "4.48", "4.49", "4.50", "4.51"], code, unbuildable=["4.50"], seconds=2)
     assert verdicts(matrix) == ["same", "fails", "fails", "unknown", "same"]
     assert "no result after 2 seconds" in matrix.results[1].reason
-    assert matrix.results[2].reason == "killed by SIGKILL"
+    assert matrix.results[2].reason == "it was killed by SIGKILL"
     assert matrix.status == 1
-    size = (tmp_path / "alive").stat().st_size
+    size = (tmp_path / "job" / "alive").stat().st_size
     time.sleep(0.1)
-    assert (tmp_path / "alive").stat().st_size == size
+    assert (tmp_path / "job" / "alive").stat().st_size == size
 
 
 def test_without_a_baseline_nothing_passes(run):
@@ -103,11 +112,15 @@ def test_data_that_changes_in_the_control_too_is_excused(run):
 
 def test_the_oldest_release_that_can_saves_the_tiny_model(run, tmp_path):
     code = f"""
-print(role, *version, file=open({str(tmp_path / "order")!r}, "a"))
+print(role, *version, file=open({str(tmp_path / "job" / "order")!r}, "a"))
 if role == "twin" and version < (4, 48): result["reason"] = "no such model type"
 """
     run(["4.50", "4.49", "4.47", "4.48"], code, is_script=False)
-    assert Path(tmp_path, "order").read_text().splitlines()[:3] == ["twin 4 47", "twin 4 48", "record 4 50"]
+    assert Path(tmp_path, "job", "order").read_text().splitlines()[:3] == [
+        "twin 4 47",
+        "twin 4 48",
+        "record 4 50",
+    ]
 
 
 @pytest.mark.parametrize(

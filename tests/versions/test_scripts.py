@@ -1,14 +1,14 @@
-"""A script against itself, in this process. A line that only the second run executes stands for a release."""
+"""A script against itself. A line that only the second run executes stands for a release."""
+
+import sys
+from pathlib import Path
 
 import pytest
-import torch
 from transformers import AutoModelForSequenceClassification
 
-from outsan.cli.matrix_worker import work
 from outsan.testing import tiny_model
-from outsan.versions.results import Result
-from outsan.versions.runner import Job
-from tests.ranks import forget_accelerate
+from outsan.versions.runner import Job, Runner
+from tests import forking
 
 newest = pytest.mark.newest
 
@@ -36,15 +36,19 @@ def run(tmp_path, monkeypatch):
     (tmp_path / "job").mkdir()
     tiny_model("gpt2", resid_pdrop=0.5).save_pretrained("checkpoint")
 
+    forking.install(monkeypatch)
+
     def run(both="", second="", role="compare", tiny=False):
         for step, code in [("record", both), (role, f"{both}\n{second}")]:
-            forget_accelerate()
-            work(step, Job("train.py", str(tmp_path / "job"), True, [code], tiny), result := Result("any"))
+            job = Job("train.py", str(tmp_path / "job"), True, [code], tiny)
+            runner = Runner(
+                job, "outsan.cli.matrix_worker", packages=[], seconds=200, say=print, verbose=True
+            )
+            result = runner.work(step, Path(sys.executable))
             assert step != "record" or result.verdict == "same", result
         return result
 
-    with torch.random.fork_rng(devices=[]):
-        yield run
+    return run
 
 
 def found(result):
@@ -155,7 +159,7 @@ def test_tiny_reads_no_weights(run, tmp_path):
     ("second", "verdict", "reason"),
     [
         ("options['gone'] = 1", "fails", "unexpected keyword argument 'gone'"),
-        ("sys.exit(0)", "fails", "exited with 0 before calling"),
+        ("sys.exit(0)", "fails", "ended before calling"),
         ("import not_installed", "unknown", "--with"),
         ("model.more = torch.nn.Linear(1, 1)", "unknown", "more.weight has no counterpart"),
     ],

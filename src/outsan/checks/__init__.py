@@ -1,8 +1,8 @@
-"""Finding in seconds what would crash a run hours in.
+"""Finding before a run what would kill it, or leave it with a wrong model.
 
-`trial` runs the model on a few batches, records what happens, and undoes it. Each module named after a
-finding's code judges those records, and `run` puts them together as `check`. `rehearsal` starts with the
-same trials and rules, and goes on to what cannot be undone.
+Data goes one way. `stages` run the trainer and record `facts`, `rules` turn facts into findings, and
+`judging` makes the report. `checking` and `rehearsing` are two lists of stages. `in_script` runs either
+inside a script's process, and `of_script` starts that process and reads its facts.
 """
 
 from importlib import import_module as _import_module
@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from outsan.checks.report import Finding, Report
 
 if TYPE_CHECKING:
-    from outsan.checks.rehearsal.run import rehearse
-    from outsan.checks.run import check
+    from outsan.checks.checking import check
+    from outsan.checks.rehearsing import rehearse
 else:
-    # The command reads the codes from this package to answer --help, and must not wait for torch.
-    _HOMES = {"check": "run", "rehearse": "rehearsal.run"}
+    # Only the stages import torch. The command does without it.
+    _HOMES = {"check": "checking", "rehearse": "rehearsing"}
 
     def __getattr__(name):
         if name not in _HOMES:

@@ -10,45 +10,12 @@ from typing import Literal
 
 from outsan.errors import OutsanError
 
-CHECK_CODES = (
-    "unsupported-output",
-    "ragged-output",
-    "non-batch-output",
-    "generate-dtype",
-    "eval-step",
-    "eval-memory",
-    "train-step",
-    "unset-attribute",
-    "ddp-buffer",
-    "input-mutated",
-    "non-finite-loss",
-    "no-learning",
-)
-# The codes that only `rehearse` reports, each with the stage that has to run for it.
-REHEARSAL_CODES = {
-    "bad-example": "data",
-    "optimizer-step": "optimizer",
-    "callback-step": "optimizer",
-    "metrics-step": "metrics",
-    "generate-step": "generate",
-    "best-metric": "best-model",
-    "save-step": "save",
-    "resume-step": "resume",
-    "resume-differs": "resume",
-    "accumulation-scale": "backward",
-    "missing-loss": "evaluate",
-}
-CODES = (*CHECK_CODES, *REHEARSAL_CODES)
 STAGES = (
     *("data", "forward", "backward", "optimizer", "evaluate"),
-    *("metrics", "generate", "save", "best-model", "resume"),
+    *("metrics", "generate", "save", "best-model", "resume", "script"),
 )
 Severity = Literal["error", "warning"]
 JSON_FORMAT = 1
-
-
-class Skipped(Exception):
-    """A check cannot run. The argument says why."""
 
 
 @dataclass(frozen=True)
@@ -83,8 +50,9 @@ class Report:
         findings: Errors first.
         skipped: The reason, by code, for each check that could not run. These have not passed.
         tried: The stages that ran, from `data`, `forward`, `backward`, `optimizer`, `evaluate`, `metrics`,
-            `generate`, `save`, `best-model` and `resume`. The report says nothing about the others.
+            `generate`, `save`, `best-model`, `resume` and `script`. The report says nothing about the others.
         notes: How many rows were read, and what was replaced or switched off and so was not tested.
+        overwrites: The existing files and folders that the real run would overwrite or delete.
     """
 
     findings: tuple[Finding, ...]
@@ -92,6 +60,7 @@ class Report:
     _tree: str = field(default="", repr=False, compare=False)
     tried: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    overwrites: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -112,16 +81,23 @@ class Report:
             "skipped": dict(self.skipped),
             "tried": self.tried,
             "notes": self.notes,
+            "overwrites": self.overwrites,
         }
         return json.dumps(document, indent=2)
 
     def __str__(self) -> str:
         errors = sum(finding.severity == "error" for finding in self.findings)
         counts = {"error": errors, "warning": len(self.findings) - errors, "skipped check": len(self.skipped)}
+        reasons = {
+            reason: [code for code in self.skipped if self.skipped[code] == reason]
+            for reason in self.skipped.values()
+        }
         paragraphs = [
-            "\n".join(map(printable, self._tree.splitlines())),
             *map(_paragraph, self.findings),
-            "\n".join(f"skipped {code}: {printable(reason)}" for code, reason in self.skipped.items()),
+            "\n".join(map(printable, self._tree.splitlines())),
+            "\n".join(
+                f"skipped {', '.join(codes)}: {printable(reason)}" for reason, codes in reasons.items()
+            ),
             "\n".join(f"note: {printable(note)}" for note in self.notes),
             ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()),
             not_tried(self),
@@ -145,8 +121,7 @@ def printable(text: str) -> str:
 
 def _paragraph(finding: Finding) -> str:
     lines = [f"{finding.severity} {finding.code}" + (f" at {finding.path}" if finding.path else "")]
-    lines.append(f"  {finding.message}")
     if finding.file:
         lines.append(f"  In {finding.file}:{finding.line}")
-    lines += ["  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
+    lines += [f"  {finding.message}", "  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
     return "\n".join(map(printable, lines))

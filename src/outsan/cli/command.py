@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from outsan.cli import check, matrix, rehearse, run
+from outsan.cli import gate, matrix, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="outsan", description="Find and cure what breaks a transformers Trainer.", allow_abbrev=False
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for subcommand in (check, rehearse, matrix, run):
+    for subcommand in (gate, matrix, run):
         subcommand.add_to(commands)
 
     arguments = list(sys.argv[1:] if arguments is None else arguments)

@@ -1,31 +1,70 @@
-"""What `outsan check` and `outsan rehearse` share: their options, their output and their exit status."""
+"""`outsan check` and `outsan rehearse`: a script or a model in, a report and an exit status out."""
 
 from __future__ import annotations
 
 import argparse
-import atexit
 import dataclasses
 import io
 import json
-import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+import outsan
 from outsan.checks import formats
-from outsan.checks.report import CODES, REHEARSAL_CODES, Finding, Report, printable
+from outsan.checks.judging import relative
+from outsan.checks.of_script import Options, try_command
+from outsan.checks.report import Finding, Report, printable
+from outsan.checks.rules import CHECK_CODES, CODES, REHEARSAL_CODES
 from outsan.errors import OutsanError
-from outsan.scripts.twins import tiny_twins
+from outsan.scripts import commands
 
-CLEAN, FOUND, UNUSABLE = 0, 1, 2
-EPILOG = "Exit status: 0 clean, 1 findings, 2 a wrong call or a target that could not be loaded."
+CLEAN, FOUND, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    check = subcommands.add_parser(
+        "check",
+        help="try a few batches of training and evaluation, in seconds",
+        description="Run a script up to its first train, evaluate or predict and check that trainer, "
+        "or check a tiny random twin of a model. No real file changes.",
+        allow_abbrev=False,
+    )
+    check.add_argument(
+        "target", nargs="?", metavar="TARGET", help="a script, a model type, a model's folder or a Hub id"
+    )
+    rehearse = subcommands.add_parser(
+        "rehearse",
+        help="run the whole script in miniature",
+        description="Run a script to its end, with each train, evaluate and predict shortened, and then "
+        "resume from its checkpoint. No real file changes.",
+        allow_abbrev=False,
+    )
+    rehearse.add_argument("target", nargs="?", metavar="SCRIPT", help="a Python script")
+    rehearse.add_argument(
+        "--seconds",
+        type=float,
+        default=120,
+        metavar="N",
+        help="the most time for reading data and confirming failures, and again for what follows the "
+        "first training; default: %(default)s",
+    )
+    for parser, target in ((check, "TARGET"), (rehearse, "SCRIPT")):
+        parser.usage = (
+            f"%(prog)s [options] {target} [-- script arguments]\n       %(prog)s [options] -- COMMAND..."
+        )
+        parser.epilog = (
+            "Exit status: 0 clean, 1 findings, 2 a wrong call or a target that could not be loaded."
+        )
+        parser.set_defaults(execute=_execute, parser=parser)
+        _add_options(parser.add_argument)
+
+
+def _add_options(add: Callable[..., object]) -> None:
     add("--tiny", action="store_true", help="run on a CPU, with tiny random twins of the script's models")
     add("--strict", action="store_true", help="fail on warnings too")
     add(
@@ -35,46 +74,97 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="CODE",
         help=f"leave out a code; may be repeated: {', '.join(CODES)}",
     )
+    add(
+        "--allow-program",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let the script run this program, which is not confined; may be repeated",
+    )
     add("--format", choices=("text", "json", "junit", "github"), default="text", help="default: %(default)s")
     add("--verbose", action="store_true", help="print the traceback of each failure to stderr")
     add(
         "--trust-remote-code", action="store_true", help="let a model's own code run; a script decides itself"
     )
-    parser.set_defaults(parser=parser)
 
 
-def refuse(options: argparse.Namespace, message: str) -> NoReturn:
-    """End a wrong call."""
-    _print_failure(options, message)
-    parser: argparse.ArgumentParser = options.parser
-    parser.error(message)
-
-
-def run(options: argparse.Namespace, codes: Sequence[str], make: Callable[[], Report]) -> int:
-    """Make a report, print it, and return the exit status. `codes` are those that it can have."""
+def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     if unknown := [code for code in options.ignore if code not in CODES]:
-        refuse(options, f"--ignore {unknown[0]!r} is no code; choose from {', '.join(CODES)}")
+        _refuse(options, f"--ignore {unknown[0]!r} is no code; choose from {', '.join(CODES)}")
+    if not getattr(options, "seconds", 0) >= 0:
+        _refuse(options, "--seconds must be 0 or more")
+    make = _maker(options, passed_on)
     try:
-        with _stdout_to_stderr(), ExitStack() as stack:
-            replaced = stack.enter_context(tiny_twins()) if options.tiny else []
-            report = make()
+        report = make()
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except Exception as error:  # Left to Python, it would exit with the status that means findings.
         if not isinstance(error, OutsanError):
             print(formats.inert(traceback.format_exc()), file=sys.stderr)
-        message = f"cannot {options.command} {options.target}: {error}"
+        message = f"cannot {options.command} {options.target or ' '.join(passed_on)}: {error}"
         print(formats.inert(f"outsan: {printable(message)}"), file=sys.stderr)
         _print_failure(options, message)
         return UNUSABLE
+    return _print(options, report)
 
+
+def _maker(options: argparse.Namespace, passed_on: list[str]) -> Callable[[], Report]:
+    """The function that makes the report of the target."""
+    target, rehearse = options.target, options.command == "rehearse"
+    if target is None:
+        try:
+            command = commands.resolve(passed_on)
+        except OutsanError as error:
+            _refuse(options, str(error))
+    elif Path(target).is_file():
+        command = [sys.executable, target, *passed_on]
+    elif rehearse or (target.endswith(".py") and not Path(target).is_dir()):
+        _refuse(options, f"there is no script {target!r}")
+    elif passed_on:
+        _refuse(options, f"arguments after -- are for a script, and {target!r} is not a file")
+    else:
+        return partial(_check_twin, target, options.trust_remote_code)
+    seconds = options.seconds if rehearse else 0
+    return partial(
+        try_command, command, Options(rehearse, options.tiny, seconds, options.allow_program, _show_stage)
+    )
+
+
+def _check_twin(name: str, trust_remote_code: bool) -> Report:
+    """Check a model type, a folder or a Hub id. No weights are read."""
+    import transformers
+
+    from outsan.testing import example_batch, tiny_model
+    from outsan.versions.checkpoints import read_config
+
+    with redirect_stdout(sys.stderr):
+        is_type = name in transformers.CONFIG_MAPPING and not Path(name).is_dir()
+        model = tiny_model(name if is_type else read_config(name, trust_remote_code))
+        example_batch(model)  # With no batch nearly every check would be skipped, and the status would be 0.
+        return outsan.check(model)
+
+
+def _show_stage(stage: str) -> None:
+    if sys.stderr.isatty():  # The next line that is printed takes its place.
+        print(f"\x1b[K{f'outsan: {stage}' * bool(stage)}", end="\r", file=sys.stderr, flush=True)
+
+
+def _print(options: argparse.Namespace, report: Report) -> int:
     def fails(finding: Finding) -> bool:
         return finding.severity == "error" or bool(options.strict)
 
-    codes = [code for code in codes if code not in options.ignore]
+    codes = [
+        code
+        for code in (CODES if options.command == "rehearse" else CHECK_CODES)
+        if code not in options.ignore
+    ]
+    findings = [finding for finding in report.findings if finding.code in codes]
     report = dataclasses.replace(
         report,
-        findings=tuple(_relative(finding) for finding in report.findings if finding.code in codes),
+        findings=tuple(
+            dataclasses.replace(each, file=each.file and relative(each.file)) for each in findings
+        ),
         skipped={code: reason for code, reason in report.skipped.items() if code in codes},
-        notes=(*(f"--tiny: {sentence}" for sentence in replaced), *report.notes),
     )
     for finding in report.findings:
         if options.verbose and finding._traceback:
@@ -91,6 +181,13 @@ def run(options: argparse.Namespace, codes: Sequence[str], make: Callable[[], Re
     return FOUND if any(map(fails, report.findings)) else CLEAN
 
 
+def _refuse(options: argparse.Namespace, message: str) -> NoReturn:
+    """End a wrong call."""
+    _print_failure(options, message)
+    parser: argparse.ArgumentParser = options.parser
+    parser.error(message)
+
+
 def _print_failure(options: argparse.Namespace, message: str) -> None:
     if options.format == "json":
         write(json.dumps(json.loads(Report((), {}).to_json()) | {"ok": False, "error": message}, indent=2))
@@ -101,28 +198,3 @@ def write(text: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # A pipe on Windows would get the locale's code page.
     print(text)
-
-
-def _relative(finding: Finding) -> Finding:
-    """GitHub attaches an annotation only to a path within the repository."""
-    if finding.file is None or not Path(finding.file).is_relative_to(Path.cwd()):
-        return finding
-    return dataclasses.replace(finding, file=Path(finding.file).relative_to(Path.cwd()).as_posix())
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Keep stdout for the report, from `print`, native code, child processes and exit handlers alike."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-        # Handlers run last in, first out: the report is flushed, and then those of the script print.
-        atexit.register(os.dup2, 2, 1)
-        atexit.register(lambda: sys.stdout.flush())

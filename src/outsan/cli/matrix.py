@@ -119,7 +119,7 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
         options.refuse("--timeout takes a positive number of seconds")
     choices = _choices(options)
 
-    # The workers are in sessions of their own, so a cancelled job has to unwind in order to stop them.
+    # A cancelled job has to unwind in order to remove its folder, also while an environment is being built.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with TemporaryDirectory(prefix="outsan-matrix-") as folder:
@@ -135,7 +135,7 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
             )
             matrix = runner.run(choices, bisect=options.bisect)
     except KeyboardInterrupt:
-        return 130
+        return gate.INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, handler)
     gate.write(FORMATS[options.format](matrix))

@@ -1,44 +1,85 @@
-"""What `outsan matrix` runs inside an environment: `python -m outsan.cli.matrix_worker ROLE JOB`."""
+"""What `outsan matrix` runs inside an environment: `start` before a script, or this module for a model."""
 
 from __future__ import annotations
 
-import contextlib
 import json
+import os
 import sys
 import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 import outsan
+from outsan.checks import checking
+from outsan.checks.journal import Journal
+from outsan.checks.judging import judge
 from outsan.checks.report import Report
-from outsan.cli import script
-from outsan.cli.check import check_call, request_of
-from outsan.cli.confinement import Confinement
-from outsan.errors import OutsanError
+from outsan.errors import OutsanError, OutsanValueError
+from outsan.scripts.ending import on_ending
+from outsan.scripts.trainers import Call, on_each_call
 from outsan.scripts.twins import tiny_twins
 from outsan.versions import checkpoints, data, scripts
 from outsan.versions.loading import Loads
 from outsan.versions.results import Difference, Incomparable, Result, one_line
-from outsan.versions.runner import Job
+from outsan.versions.runner import ROLE, Job
+
+# The hooks stay for the life of the process.
+_hooks = ExitStack()
 
 
-def work(role: str, job: Job, result: Result) -> None:
-    """Do the job, and put its outcome in `result`."""
-    try:
-        (_script if job.is_script else _model)(role, job, result)
-    except Incomparable as error:
-        result.verdict, result.reason = "unknown", str(error)
+def start(argument: str) -> None:
+    """Set up the job before a script's first line. The processes that it starts are left alone."""
+    job = Job(**json.loads(argument))
+    if not job.is_script or not (role := os.environ.pop(ROLE, None)):
         return
+    loads, replaced, calls = Loads(job.tiny), list[str](), list[Call]()
+
+    def examine(call: Call) -> NoReturn:
+        calls.append(call)
+        if len(calls) == 1:
+            _answer(job, partial(_script, role, job, call, loads, replaced))
+        raise SystemExit(0)
+
+    def fail(error: BaseException | None, result: Result) -> NoReturn:
+        raise error or OutsanValueError("it ended before calling a Trainer's train, evaluate or predict.")
+
+    def draw(*_: Any) -> None:
+        torch.rand(1, device="cpu")
+
+    if job.tiny:
+        _hooks.enter_context(tiny_twins(replaced.append))
+    _hooks.enter_context(loads.watching())
+    _hooks.enter_context(on_each_call(examine))
+    on_ending(lambda error: None if calls else _answer(job, partial(fail, error)))
+    if role == "control":
+        # Releases initialise weights differently, so data that is drawn afterwards is random too.
+        torch.nn.modules.module.register_module_parameter_registration_hook(draw)
+    data.seed_all(0)
+
+
+def _answer(job: Job, work: Callable[[Result], object]) -> None:
+    """Do the work, and write its outcome for the runner."""
+    result = job.read_result()
+    try:
+        work(result)
+        result.decide()
+    except Incomparable as error:
+        result.reason = str(error)
     except Exception as error:
         traceback.print_exc()
-        result.reason = str(error) if isinstance(error, OutsanError) else one_line(error)
+        result.verdict, result.reason = (
+            "fails",
+            str(error) if isinstance(error, OutsanError) else one_line(error),
+        )
         if isinstance(error, ModuleNotFoundError) and "." not in (error.name or ""):
             # A package that was never installed says nothing about this release. A missing submodule does.
             result.verdict, result.reason = "unknown", f"{result.reason}. Name its package with --with."
-            return
-    result.decide()
+    job.write_result(result)
 
 
 def _model(role: str, job: Job, result: Result) -> None:
@@ -66,39 +107,20 @@ def _model(role: str, job: Job, result: Result) -> None:
         checkpoints.contrast(model, loaded, baseline, result)
 
 
-def _script(role: str, job: Job, result: Result) -> None:
-    folder, loads = Path(job.folder), Loads(job.tiny)
-
-    def examine(call: script.Call) -> None:
-        trainer = call.trainer
-        if role != "control":
-            result.findings = _findings(check_call(call))
-        dataset = request_of(call)["dataset"]
-        trainer.eval_dataset = trainer.eval_dataset if isinstance(dataset, str) else dataset
-        if role == "control":
-            fields = data.changed(_read(folder / "record.pt").fields, data.sample(trainer))
-            result.differences = [Difference("data", *each, "") for each in fields.items()]
-        elif role == "record":
-            result.notes += [f"--tiny: {sentence}" for sentence in replaced]
-            torch.save(scripts.record(trainer, loads, folder, result), folder / "record.pt")
-        else:
-            scripts.contrast(trainer, loads, _read(folder / "record.pt"), folder, result)
-
-    def draw(*_: Any) -> None:
-        torch.rand(1, device="cpu")
-
-    with contextlib.ExitStack() as stack:
-        replaced: list[str] = stack.enter_context(tiny_twins()) if job.tiny else []
-        stack.enter_context(loads.watching())
-        stack.enter_context(Confinement(folder).of_trainers())
-        if role == "control":
-            # Releases initialise weights differently, so data that is drawn afterwards is random too.
-            stack.enter_context(torch.nn.modules.module.register_module_parameter_registration_hook(draw))
-        data.seed_all(0)
-        try:
-            script.until(Path(job.target), job.arguments, ("train", "evaluate", "predict"), examine)
-        except script.NotReached as error:
-            raise error.__cause__ or error from None
+def _script(role: str, job: Job, call: Call, loads: Loads, replaced: list[str], result: Result) -> None:
+    folder, trainer = Path(job.folder), call.trainer
+    if role != "control":
+        checking.check_call(call, journal := Journal())
+        result.findings = _findings(judge(journal))
+    trainer.eval_dataset = call.dataset
+    if role == "control":
+        fields = data.changed(_read(folder / "record.pt").fields, data.sample(trainer))
+        result.differences = [Difference("data", *each, "") for each in fields.items()]
+    elif role == "record":
+        result.notes += [f"--tiny: {sentence}" for sentence in dict.fromkeys(replaced)]
+        torch.save(scripts.record(trainer, loads, folder, result), folder / "record.pt")
+    else:
+        scripts.contrast(trainer, loads, _read(folder / "record.pt"), folder, result)
 
 
 def _findings(report: Report) -> Any:
@@ -112,8 +134,5 @@ def _read(record: Path) -> Any:
 
 if __name__ == "__main__":
     del sys.path[0]  # The current folder, which `python script.py` does not put there.
-    given = Job(**json.loads(sys.argv[2]))
-    answer = Path(given.folder, "result.json")
-    outcome = Result.from_dict(json.loads(answer.read_text()))
-    work(sys.argv[1], given, outcome)
-    answer.write_text(json.dumps(outcome.to_dict()))
+    given = Job(**json.loads(sys.argv[1]))
+    _answer(given, partial(_model, os.environ[ROLE], given))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
 import outsan
 from outsan import paths
-from outsan.cli import script
-from outsan.cli.trainers import on_each_trainer
 from outsan.errors import OutsanError
+from outsan.scripts.trainers import on_each_trainer
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -60,5 +61,16 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     }
     # The lambda puts off importing torch until the script has set up its environment.
     with on_each_trainer(lambda trainer: outsan.patch(trainer, **chosen, loss=options.loss)):
-        script.execute(Path(options.target), passed_on)
+        _run_as_main(Path(options.target), passed_on)
     return 0
+
+
+def _run_as_main(script: Path, arguments: list[str]) -> None:
+    """This is the real run, so it stays in the process that the launcher started, and is not confined."""
+    argv, path = sys.argv, sys.path[:]
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script.absolute()), run_name="__main__")
+    finally:
+        sys.argv, sys.path[:] = argv, path

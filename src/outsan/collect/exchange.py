@@ -18,8 +18,8 @@ from outsan.collect.record import BatchRecord, Spec, aligned, offsets
 from outsan.collect.store import CPU, Store, device_for
 from outsan.errors import OutsanValueError
 from outsan.paths import Keys, place
-from outsan.plain.describe import size
 from outsan.plain.failures import AllocationError
+from outsan.plain.sizes import size
 from outsan.plain.tree import Plain, map_leaves
 
 # A tensor this large is broadcast, straight into the result where it can be. Smaller ones travel packed.

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from outsan.collect.record import Spec, offsets
 from outsan.errors import OutsanTypeError, SpillError
-from outsan.plain.describe import size
+from outsan.plain.sizes import size
 
 Folder = str | os.PathLike[str]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from outsan.paths import Keys, dotted
 from outsan.plain import limits
 from outsan.plain.nodes import Array, Cached, Unknown, unfold
+from outsan.plain.sizes import size
 from outsan.plain.tree import CONTAINERS, entries
 
 
@@ -22,18 +23,18 @@ def describe(output: Any) -> str:
     Raises:
         OutsanError: The output has a cycle, or is too deep or too large.
     """
-    return render(output, {})
+    return "\n".join(line for _, line in lines(output))
 
 
-def render(output: Any, marks: Mapping[str, str]) -> str:
-    """The tree of `describe`, with a note on each path in `marks`."""
+def lines(output: Any) -> list[tuple[str, str]]:
+    """The lines of `describe`, each after the path that it shows."""
     limits.enforce(output, into_caches=False)
-    rows = list(_rows(output, (), marks))
-    width = max(len(path) for path, _ in rows)
-    return "\n".join(f"{path:{width}}  {text}" for path, text in rows)
+    rows = list(_rows(output, ()))
+    width = max(len(label) for _, label, _ in rows)
+    return [(path, f"{label:{width}}  {text}") for path, label, text in rows]
 
 
-def _rows(value: Any, keys: Keys, marks: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _rows(value: Any, keys: Keys) -> Iterator[tuple[str, str, str]]:
     node, path = unfold(value), dotted(keys)
     found = value.value if isinstance(value, Cached) else value
     text = "None" if found is None else type(found).__name__
@@ -48,13 +49,11 @@ def _rows(value: Any, keys: Keys, marks: Mapping[str, str]) -> Iterator[tuple[st
         text += "  (a cache)"
     elif conversion := _conversion(value, node):
         text += f"  (not plain: {conversion})"
-    if path in marks:
-        text += f"  <-- {marks[path]}"
     label = path if path.isprintable() else repr(path)
-    yield "  " * len(keys) + (label if keys else "output"), text
+    yield path, "  " * len(keys) + (label if keys else "output"), text
     if type(node) in CONTAINERS:
         for key, child in entries(node):
-            yield from _rows(child, (*keys, key), marks)
+            yield from _rows(child, (*keys, key))
 
 
 def _conversion(value: Any, node: Any) -> str | None:
@@ -71,11 +70,3 @@ def _conversion(value: Any, node: Any) -> str | None:
 
 def _summary(shape: object, dtype: torch.dtype, device: object, elements: int) -> str:
     return f" {shape} {str(dtype).removeprefix('torch.')} {device} {size(elements * dtype.itemsize)}"
-
-
-def size(count: float) -> str:
-    """A number of bytes as text, such as "1.5 MiB"."""
-    units = ["B", "KiB", "MiB", "GiB", "TiB"]
-    while count >= 1024 and len(units) > 1:
-        count, units = count / 1024, units[1:]
-    return f"{count:.0f} B" if units[0] == "B" else f"{count:.1f} {units[0]}"

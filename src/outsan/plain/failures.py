@@ -9,8 +9,8 @@ from torch import Tensor
 
 from outsan.errors import OutsanError, UnsupportedValueError
 from outsan.paths import Keys, dotted, place
-from outsan.plain.describe import size
 from outsan.plain.nodes import Array
+from outsan.plain.sizes import size
 from outsan.plain.tensors import lacks
 from outsan.plain.tree import Plain, nodes
 

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from outsan.scripts import no_gpu
 from outsan.scripts.hooks import wrapping
+from outsan.scripts.trainers import Note
 
-Note = Callable[[str], None]
-
-# A twin's config has this field, so that a checkpoint saved from it is recognised and really loaded.
+# A twin's config has this field, and its adapter this file, so that what it saves is really loaded.
 _MARK = "outsan_twin"
 _HUB_ARGUMENTS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 _GPU_LOADING = (
@@ -34,38 +34,36 @@ _GPU_OPTIMIZERS = re.compile(r"paged_|_bnb|[48]bit|32bit|apex|npu|xla")
 
 
 @contextmanager
-def tiny_twins() -> Iterator[list[str]]:
+def tiny_twins(note: Note) -> Iterator[None]:
     """Within this context, `from_pretrained` reads no weights, and nothing asks for a GPU.
 
-    It yields a list, which gains a sentence for each thing that is replaced.
+    `note` gets a sentence each time that something is replaced.
     """
-    replaced: list[str] = []
-
-    def note(text: str) -> None:
-        if text not in replaced:
-            replaced.append(text)
-
-    wrappers: list[tuple[str, str, Callable[..., Any]]] = [
+    own: list[tuple[str, str, Callable[..., Any]]] = [
         ("transformers.modeling_utils", "PreTrainedModel.from_pretrained", _load_model),
         ("transformers.training_args", "TrainingArguments.__post_init__", _train_on_cpu),
         ("transformers.utils.quantization_config", "BitsAndBytesConfig.post_init", _need_no_bitsandbytes),
         ("peft.peft_model", "PeftModel.from_pretrained", _load_adapter),
-        ("torch.nn.modules.module", "Module.to", _move_to_cpu),
-        ("torch.nn.modules.module", "Module.cuda", _stay_on_cpu),
+        ("peft.peft_model", "PeftModel.save_pretrained", _save_adapter),
     ]
     with ExitStack() as stack:
-        for module, name, wrapper in wrappers:
+        for module, name, wrapper in own:
             stack.enter_context(wrapping(module, name, partial(wrapper, note)))
-        yield replaced
+        for module, name, wrapper in no_gpu.wrappers(note):
+            stack.enter_context(wrapping(module, name, wrapper))
+        yield
 
 
 def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
     import transformers
 
+    from outsan.scripts.quantised import mark_layers
     from outsan.testing.models import twin
 
     name, *model_args = args or [kwargs.pop("pretrained_model_name_or_path")]
+    quantization = kwargs.get("quantization_config")
+    bits = 8 if kwargs.get("load_in_8bit") or getattr(quantization, "load_in_8bit", False) else 4
     removed = [key for key in _GPU_LOADING if kwargs.pop(key, None) not in (None, False)]
     hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if kwargs.get(key)}
     config = kwargs.get("config")
@@ -99,6 +97,7 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
             generation = kwargs.get("generation_config")
             model.generation_config = generation or transformers.GenerationConfig.from_pretrained(name, **hub)
     if {"quantization_config", "load_in_4bit", "load_in_8bit"}.intersection(removed):
+        mark_layers(model, bits)
         # `prepare_model_for_kbit_training` does this for quantised models only, and checkpointing needs it.
         with suppress(NotImplementedError):
             model.enable_input_require_grads()
@@ -121,13 +120,22 @@ def _load_adapter(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: 
 
     given = inspect.signature(original).bind(cls, *args, **kwargs).arguments
     model, name = given["model"], given["model_id"]
-    if not getattr(getattr(model, "config", None), _MARK, False):
+    saved_by_twin = Path(str(name), kwargs.get("subfolder") or "", _MARK).exists()
+    if saved_by_twin or not getattr(getattr(model, "config", None), _MARK, False):
         return original(cls, *args, **kwargs)
     hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if kwargs.get(key)}
     config = given.get("config") or peft.PeftConfig.from_pretrained(name, **hub)
     config.inference_mode = not given.get("is_trainable")
     note(f"The adapter {name} became a new one with the same config.")
     return peft.get_peft_model(model, config, given.get("adapter_name", "default"))
+
+
+def _save_adapter(
+    note: Note, original: Any, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(model, save_directory, *args, **kwargs)
+    if getattr(getattr(model, "config", None), _MARK, False):
+        Path(save_directory, _MARK).touch()
 
 
 def _train_on_cpu(note: Note, original: Any, args: Any) -> None:
@@ -153,17 +161,3 @@ def _need_no_bitsandbytes(note: Note, original: Any, config: Any) -> None:
         ImportError
     ):  # In transformers 4.x, the last thing that it checks is the package's version.
         original(config)
-
-
-def _move_to_cpu(note: Note, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    def on_cpu(value: object) -> object:
-        if type(value) is not int and not str(value).startswith("cuda"):
-            return value
-        note("A module that was sent to a GPU stayed on the CPU.")
-        return "cpu"
-
-    return original(module, *map(on_cpu, args), **{key: on_cpu(value) for key, value in kwargs.items()})
-
-
-def _stay_on_cpu(note: Note, original: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return module.to("cuda")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from outsan.errors import OutsanError
 from outsan.plain.compare import compare
 from outsan.testing.tasks import task_of
+from outsan.training.overrides import Overrides
 from outsan.versions import tracing
 from outsan.versions.results import Difference, Incomparable, Kind, Result, one_line
 from outsan.versions.tracing import TOLERANCE, Trace
@@ -141,11 +142,10 @@ def _blame(
 def without_cache(model: nn.Module) -> Iterator[None]:
     """In evaluation mode, models make a cache that training lacks, and some cut the graph there."""
     configs = [getattr(module, "config", None) for module in model.modules()]
-    with ExitStack() as undo:
+    with Overrides() as undo:
         for config in configs:
             if getattr(config, "use_cache", None) is True:
-                undo.callback(setattr, config, "use_cache", True)
-                config.use_cache = False  # type: ignore[union-attr]
+                undo.set(config, use_cache=False)
         yield
 
 

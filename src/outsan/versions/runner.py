@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import shutil
-import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
+from outsan.scripts import child
+from outsan.scripts.confinement import Sandbox
 from outsan.versions.environments import BuildError, Environment
 from outsan.versions.releases import between, numbers, pinned
 from outsan.versions.results import Matrix, Result
@@ -20,6 +20,7 @@ from outsan.versions.results import Matrix, Result
 # twin: save a tiny model. record: run the baseline. compare: run as the baseline did.
 # control: make the baseline's data again, to learn which of its fields are random.
 Role = Literal["twin", "record", "compare", "control"]
+ROLE = "OUTSAN_MATRIX_ROLE"  # The environment variable that holds it.
 # A version of transformers to build an environment for, or the interpreter of one that exists.
 Choice = str | Path
 
@@ -42,9 +43,15 @@ class Job:
     tiny: bool = False
     trust_remote_code: bool = False
 
+    def read_result(self) -> Result:
+        return Result.from_dict(json.loads(Path(self.folder, "result.json").read_text()))
+
+    def write_result(self, result: Result) -> None:
+        Path(self.folder, "result.json").write_text(json.dumps(result.to_dict()))
+
 
 class Runner:
-    """Runs a job. `worker` is the module that does so inside an environment, given a role and the job."""
+    """Runs a job. `worker` is the module that does so inside an environment."""
 
     def __init__(
         self,
@@ -61,13 +68,11 @@ class Runner:
         self._folder = Path(job.folder)
         self._entered: dict[Choice, Result] = {}
         self._random_fields: list[str] | None = None
-        # Each environment imports this copy, so nothing is installed and no other package comes with it.
-        shutil.copytree(Path(__file__).parents[1], self._folder / "path" / "outsan")
 
     def run(self, choices: Sequence[Choice], *, bisect: bool = False) -> Matrix:
         """Compare each choice with the first."""
         self._save_twin(choices)
-        self._baseline = baseline = self._work("record", choices[0])
+        self._baseline = baseline = self.work("record", choices[0])
         if baseline.reason:
             baseline.verdict = "unknown"
             reason = "the baseline did not run"
@@ -86,11 +91,11 @@ class Runner:
             return
         versions = {choice: numbers(self._version(choice)) for choice in choices}
         for choice in sorted(choices, key=versions.__getitem__):
-            if versions[choice] >= versions[choices[0]] or not self._work("twin", choice).reason:
+            if versions[choice] >= versions[choices[0]] or not self.work("twin", choice).reason:
                 return
 
     def _compare(self, choice: Choice) -> Result:
-        result = self._work("compare", choice)
+        result = self.work("compare", choice)
         if any(each.kind == "data" for each in result.differences):
             self._excuse_random_data(result)
         if result.verdict == "unknown":
@@ -105,7 +110,7 @@ class Runner:
     def _excuse_random_data(self, result: Result) -> None:
         if self._random_fields is None:
             self._random_fields = [
-                each.path for each in self._work("control", self._baseline_choice).differences
+                each.path for each in self.work("control", self._baseline_choice).differences
             ]
         random = [
             each for each in result.differences if each.kind == "data" and each.path in self._random_fields
@@ -169,7 +174,8 @@ class Runner:
             environment.build()
         return environment.python
 
-    def _work(self, role: Role, choice: Choice) -> Result:
+    def work(self, role: Role, choice: Choice) -> Result:
+        """Run the job once, in one environment."""
         entered = self._enter(choice)
         if entered.reason:
             return entered
@@ -177,12 +183,12 @@ class Runner:
         self._say(
             f"{entered.transformers}: {doing.get(role, 'making the data again, to see if it is random')}"
         )
-        answer, log = self._folder / "result.json", self._folder / "log.txt"
-        answer.write_text(json.dumps(entered.to_dict()))
-        ending = self._execute([entered.python, "-m", self._worker, role, json.dumps(asdict(self._job))], log)
-        result = Result.from_dict(json.loads(answer.read_text()))
+        self._job.write_result(entered)
+        ending = self._execute(entered.python, role, log := self._folder / "log.txt")
+        result = self._job.read_result()
         if result == entered:  # The worker never wrote.
-            result.verdict, result.reason = "fails", ending
+            late = f"no result after {self._seconds:g} seconds; if it is only slow, raise --timeout"
+            result.verdict, result.reason = "fails", late if ending.timed_out else f"it {ending.describe()}"
         lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
         for line in lines if self._verbose else ():
             self._say(f"  | {line}")
@@ -190,33 +196,28 @@ class Runner:
             result.log = "\n".join(lines[-_LOG_LINES:])
         return result
 
-    def _execute(self, command: list[str], log: Path) -> str:
-        """Run the worker, leave none of its processes behind, and say how it ended."""
-        path = os.pathsep.join(filter(None, [os.fspath(self._folder / "path"), os.environ.get("PYTHONPATH")]))
+    def _execute(self, python: str, role: Role, log: Path) -> child.Ending:
+        job, argument = self._job, json.dumps(asdict(self._job))
+        command = [
+            python,
+            *([job.target, *job.arguments] if job.is_script else ["-m", self._worker, argument]),
+        ]
         # Scripts number their labels in the order of a set.
-        variables = (
-            {"PYTHONHASHSEED": "0"} | dict(os.environ) | {"PYTHONPATH": path, "PYTHONIOENCODING": "utf-8"}
-        )
-        with log.open("wb") as output:
-            process = subprocess.Popen(
+        variables = {
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+            "PYTHONIOENCODING": "utf-8",
+            ROLE: role,
+        }
+        with log.open("wb") as output, TemporaryDirectory(dir=self._folder) as scratch:
+            return child.run(
                 command,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                Sandbox(Path(scratch)),
+                setup=f"{self._worker}:start",
+                argument=argument,
                 env=variables,
-                start_new_session=True,
+                output=output,
+                timeout=self._seconds,
             )
-        try:
-            status = process.wait(self._seconds)
-        except subprocess.TimeoutExpired:
-            return f"no result after {self._seconds:g} seconds; if it is only slow, raise --timeout"
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                process.kill() if os.name == "nt" else os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        return (
-            f"killed by {signal.Signals(-status).name}" if status < 0 else f"it exited with status {status}"
-        )
 
 
 def _nearest_changes(results: list[Result]) -> list[tuple[Result, Result]]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from outsan.errors import OutsanError
+from outsan.training.overrides import Overrides
 from outsan.versions import behaviour, data, stepping, weights
 from outsan.versions.loading import Loads
 from outsan.versions.results import Incomparable, Result, one_line
@@ -177,7 +178,7 @@ def _contrast_step(
     changed: dict[str, Any],
     result: Result,
 ) -> None:
-    def attempt(expected: stepping.Step, result: Result) -> tuple[dict[str, str], ...]:
+    def take(expected: stepping.Step, result: Result) -> tuple[dict[str, str], ...]:
         own = stepping.take(trainer, baseline.batches, names, expected)
         return stepping.differences(expected, own, baseline.weights, result)
 
@@ -187,16 +188,16 @@ def _contrast_step(
         vars(trainer.args).update({name: changed[name] for name in arguments})
         try:
             # If the updates agree, they need not be made again.
-            return not any(attempt(step if updates else stepping.Step(step.loss, step.gradients), Result("")))
+            return not any(take(step if updates else stepping.Step(step.loss, step.gradients), Result("")))
         except Exception:  # This release does not take the baseline's values.
             return False
         finally:
             vars(trainer.args).update(own)
 
-    loss, gradients, updates = found = attempt(step, result)
+    loss, gradients, updates = found = take(step, result)
     explained = not updates and any(each.kind in ("weight", "output") for each in result.differences)
     cause = None
-    # Each attempt costs a step, so the arguments are tried one by one only if they help together.
+    # Each try costs a step, so the arguments are tried one by one only if they help together.
     if any(found) and changed and not explained and cures(*changed):
         single = next((name for name in changed if cures(name)), None)
         cause = f"the argument {single}" if single else f"some of the arguments {', '.join(changed)}"
@@ -264,9 +265,9 @@ def _model_inputs(trainer: Any, batch: Any) -> tuple[str, dict[str, Any]]:
         if not positional:
             raise _Called(names[module], keywords)
 
-    with contextlib.ExitStack() as hooks, torch.no_grad():
+    with Overrides() as undo, torch.no_grad():
         for module in names:
-            hooks.enter_context(module.register_forward_pre_hook(stop, with_kwargs=True))
+            undo.hook(module, stop, lambda *_: None)
         try:
             trainer.compute_loss(trainer.model, trainer._prepare_inputs(copy.deepcopy(batch)))
         except _Called as called:

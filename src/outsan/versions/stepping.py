@@ -1,18 +1,17 @@
-"""One optimizer step of a trainer's own `train()`, on given batches."""
+"""One optimizer step of a trainer, on given batches."""
 
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
+from outsan.checks.stages import dry_run
+from outsan.training.stepping import Stepper
 from outsan.versions import behaviour
 from outsan.versions.results import Result
 from outsan.versions.tracing import TOLERANCE
@@ -30,25 +29,16 @@ class Step:
     weights: dict[str, Tensor] = field(default_factory=dict)
 
 
-class _Done(BaseException):
-    """Leaves `train()` before anything is logged, evaluated or saved."""
-
-
 def isolate(trainer: Any) -> None:
-    """Leave the trainer fit for `take` alone: in float32, without dropout, callbacks or compilation."""
+    """Leave the trainer fit for `take` alone: in float32, and without dropout."""
     model, accelerator, args = trainer.model, trainer.accelerator, trainer.args
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.data.float()
     accelerator.native_amp, accelerator.scaler, trainer.use_cpu_amp = False, None, False
-    dynamo = accelerator.state.dynamo_plugin
-    dynamo.backend = type(dynamo.backend).NO
     # Releases draw dropout masks in different ways, so no seed would make them agree.
     model.eval().train = lambda mode=True: model
-    trainer.callback_handler.callbacks, trainer.model_init = [], None
-    args.max_steps, args.eval_on_start, args.push_to_hub, args.auto_find_batch_size = 1, False, False, False
     args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, MAX_BATCHES)
-    accelerator.gradient_accumulation_steps = min(accelerator.gradient_accumulation_steps, MAX_BATCHES)
 
 
 def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: Step | None = None) -> Step:
@@ -57,59 +47,28 @@ def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: S
     The optimizer gets the baseline's gradients once its own are recorded. Adam's first step follows only the
     sign of a gradient, so it would turn the rounding of a gradient near zero into a whole step.
     """
-    import transformers
-
     trained = {names.get(name, name): w for name, w in trainer.model.named_parameters() if w.requires_grad}
-    before = {name: weight.detach().clone() for name, weight in trained.items()}
-    step, hooks = Step(), []
-
-    def before_optimizer(*_: Any) -> None:
+    with dry_run.of_trainer(trainer, None), behaviour.without_cache(trainer.model):
+        torch.manual_seed(0)
+        trainer.create_optimizer()
+        stepper, batches = Stepper(trainer), copy.deepcopy(batches)
+        losses = [stepper(batch, batches[:at] + batches[at + 1 :]).loss for at, batch in enumerate(batches)]
+        if trainer.args.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(trained.values(), trainer.args.max_grad_norm)
+        step = Step(torch.tensor(sum(losses)))
         for name, weight in trained.items():
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             step.gradients[name] = gradient.to_dense().to("cpu", copy=True)
             given = baseline.gradients.get(name) if baseline else None
             if given is not None and given.shape == weight.shape and not gradient.is_sparse:
                 gradient.copy_(given)
-        if baseline and not baseline.weights:  # There is no update to compare with.
-            raise _Done
-
-    class OneStep(transformers.TrainerCallback):  # type: ignore[misc]
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            optimizer = trainer.optimizer
-            while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
-                optimizer = optimizer.optimizer
-            hooks.append(optimizer.register_step_pre_hook(before_optimizer))
-            optimizer.state.clear()
-            for group in optimizer.param_groups:  # A warm-up starts at 0.
+        if baseline is None or baseline.weights:  # Otherwise there is no update to compare with.
+            for group in trainer.optimizer.param_groups:  # A warm-up starts at 0.
                 group["lr"] = group.get("initial_lr", group["lr"])
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            raise _Done
-
-    training_step = trainer.training_step
-
-    @functools.wraps(training_step)
-    def summing(*args: Any, **kwargs: Any) -> Any:
-        loss = training_step(*args, **kwargs)
-        step.loss = step.loss + loss.detach().float().mean().cpu()
-        return loss
-
-    kept = {name: getattr(trainer, name) for name in ("optimizer", "lr_scheduler", "training_step")}
-    trainer.training_step = summing
-    trainer.get_train_dataloader = lambda: DataLoader(batches, batch_size=None, collate_fn=copy.deepcopy)  # type: ignore[arg-type]
-    trainer.callback_handler.callbacks = [OneStep()]
-    torch.manual_seed(0)
-    try:
-        with TemporaryDirectory() as trainer.args.output_dir, behaviour.without_cache(trainer.model):
-            type(trainer).train(trainer)
-    except _Done:
-        step.weights = {name: weight.detach().cpu() for name, weight in trained.items()}
-    finally:
-        vars(trainer).update(kept)
-        for hook in hooks:
-            hook.remove()
-        for name, weight in trained.items():
-            weight.data = before[name]
+            for weight in trained.values():  # The dry run puts back the tensors that these replace.
+                weight.data = weight.data.clone()
+            trainer.optimizer.step()
+            step.weights = {name: weight.detach().cpu() for name, weight in trained.items()}
     return step
 
 

@@ -1,0 +1,97 @@
+"""What is worth keeping of an exception. The exception itself would keep every activation alive."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from outsan.scripts.confinement import was_refused
+
+Place = tuple[str, int] | tuple[None, None]
+NOWHERE = (None, None)
+
+# By name too, as these are often installed from a checkout.
+_LIBRARIES = {"outsan", "torch", "transformers", "accelerate", "peft", *sys.stdlib_module_names}
+# The attributes in which an exception collects its whereabouts, on its way out.
+_WITHIN, MODULE = "_outsan_within", "_outsan_module"
+_NO_ATTRIBUTE = re.compile(r"'(\w+)' object has no attribute '(\w+)'")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception, as plain values.
+
+    Attributes:
+        kinds: The names of its class and of that class's bases.
+        text: Its class and message, on one line.
+        place: The innermost line of the user's own code.
+        traceback: What Python would have printed.
+        within: The names of the functions, among those wrapped by `named`, that it came out of.
+        module: The path of the innermost module that was running, in a dry run.
+        missing: The attribute that this module lacks, if that is what went wrong.
+        refused: Whether the confinement caused it. The real run would not fail there.
+    """
+
+    kinds: frozenset[str]
+    text: str
+    place: Place
+    traceback: str
+    within: frozenset[str]
+    module: str | None
+    missing: str | None
+    refused: bool
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        module, module_class = vars(error).get(MODULE, (None, None))
+        lookup = _NO_ATTRIBUTE.match(str(error)) if isinstance(error, AttributeError) else None
+        return cls(
+            kinds=frozenset(base.__name__ for base in type(error).__mro__),
+            text=f"{type(error).__name__}: {' '.join(str(error).split())}",
+            place=users_line(reversed(list(traceback.walk_tb(error.__traceback__)))),
+            traceback="".join(traceback.format_exception(error)),
+            within=frozenset(vars(error).get(_WITHIN, ())),
+            module=module,
+            missing=lookup[2] if lookup and lookup[1] == module_class else None,
+            refused=was_refused(error),
+        )
+
+    @property
+    def gist(self) -> str:
+        """The text without its numbers, which is the same when another batch meets the same fault."""
+        return re.sub(r"\d+", "", self.text)
+
+
+def failure_of(call: Callable[[], object]) -> Failure | None:
+    """Call a function, and return what it raises."""
+    try:
+        call()
+    except Exception as error:
+        return Failure.of(error)
+    return None
+
+
+def named(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`. The `Failure` of what it raises is `within` that name."""
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        vars(error).setdefault(_WITHIN, set()).add(name)
+        raise
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:
+    """The first of `frames` that is in no installed library. Remote model code counts as the user's."""
+    for frame, line in frames:
+        path = Path(frame.f_code.co_filename)
+        installed = {"site-packages", "dist-packages"}.intersection(path.parts)
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if not installed and package not in _LIBRARIES and not path.name.startswith("<"):
+            return str(path), line
+    return NOWHERE

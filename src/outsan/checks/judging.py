@@ -1,0 +1,81 @@
+"""Facts in, a report out."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from outsan.checks.facts import Called, Doomed, Evaluation
+from outsan.checks.failure import NOWHERE, Place
+from outsan.checks.journal import Journal, Note, Skipped, Tried
+from outsan.checks.report import STAGES, Finding, Report
+from outsan.checks.rules import CODES, RULES, outputs
+from outsan.scripts.confinement import Record
+
+_LISTED = 5
+
+
+def judge(journal: Journal) -> Report:
+    """Apply each rule to each fact. A finding without a line of its own is put at the script's call."""
+    findings: dict[tuple[str, str], Finding] = {}
+    skipped: dict[str, str] = {}
+    place: Place = NOWHERE
+    for fact in journal:
+        place = fact.place if isinstance(fact, Called) else place
+        for rule in RULES:
+            try:
+                for finding in rule.apply(fact, journal):
+                    located = (
+                        finding
+                        if finding.file
+                        else dataclasses.replace(finding, file=place[0], line=place[1])
+                    )
+                    # The gravest at each path is kept, and of those the first.
+                    kept = findings.setdefault((rule.code, finding.path), located)
+                    if (kept.severity, finding.severity) == ("warning", "error"):
+                        findings[rule.code, finding.path] = located
+            except Skipped as reason:
+                skipped[rule.code] = str(reason)
+
+    ordered = sorted(findings.values(), key=lambda each: (each.severity != "error", CODES.index(each.code)))
+    # A check that was cut short after it found something has run far enough.
+    unfinished = skipped.keys() - {finding.code for finding in ordered}
+    trees = (outputs.marked_tree(evaluation, ordered) for evaluation in journal.of(Evaluation))
+    tried, overwrites = {fact.stage for fact in journal.of(Tried)}, _overwrites(journal)
+    return Report(
+        tuple(ordered),
+        {code: skipped[code] for code in CODES if code in unfinished},
+        next(filter(None, trees), ""),
+        tried=tuple(stage for stage in STAGES if stage in tried),
+        notes=tuple(
+            dict.fromkeys([*(note.text for note in journal.of(Note)), *_confined(journal, overwrites)])
+        ),
+        overwrites=overwrites,
+    )
+
+
+def relative(path: str) -> str:
+    """A path from the working folder, if it is within that. GitHub annotates no other."""
+    return Path(path).relative_to(Path.cwd()).as_posix() if Path(path).is_relative_to(Path.cwd()) else path
+
+
+def _overwrites(journal: Journal) -> tuple[str, ...]:
+    paths = [path for fact in journal.of(Record) for path in fact.overwrites]
+    return tuple(
+        sorted(map(relative, {*paths, *(path for fact in journal.of(Doomed) for path in fact.paths)}))
+    )
+
+
+def _confined(journal: Journal, overwrites: tuple[str, ...]) -> list[str]:
+    """Notes on what the confinement kept the script from doing."""
+    notes = []
+    for record in journal.of(Record):
+        for items, sentence in (
+            (overwrites, "The real run would overwrite or delete: {}."),
+            (record.programs, "These programs were not run: {}. --allow-program lets one run."),
+            (record.uploads, "These uploads were left out: {}."),
+            (record.refused, "These were refused: {}."),
+        ):
+            more = [f"and {len(items) - _LISTED:,} more"] * (len(items) > _LISTED)
+            notes += [sentence.format(", ".join([*items[:_LISTED], *more]))] * bool(items)
+    return notes

@@ -1,0 +1,160 @@
+"""The stages of a rehearsal, in order, for each call of a trainer."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outsan.checks import checking
+from outsan.checks.facts import Accumulation, Evaluation, Generation, MetricMissing, Resumed, Uncompared
+from outsan.checks.journal import Journal, Missing
+from outsan.checks.remedies import Remedy
+from outsan.checks.stages import callbacks, data, dry_training, generation
+from outsan.checks.stages.datasets import by_source
+from outsan.checks.stages.dry_run import uncompiled
+from outsan.checks.stages.evaluating import Evaluating
+from outsan.checks.stages.resuming import StepState
+from outsan.checks.stages.run import Run, WholeSets
+from outsan.checks.stages.saving import Saving
+from outsan.checks.stages.short_run import ShortRun
+from outsan.scripts.trainers import Call
+from outsan.training.patch import patch
+
+# Of the time that is left, the rest is kept for confirming a failure on a whole evaluation set.
+_READING_SHARE = 0.75
+
+
+class Handover(NamedTuple):
+    """What the resume needs of the first run. It may go to another process."""
+
+    checkpoint: Path
+    state: StepState | None
+    examples: data.Examples
+    remedies: list[Remedy]
+    optimizer_fails: bool
+
+
+class Rehearsal:
+    """Answers a script's calls with short ones. `folder` is a real one, for what has to outlast them.
+
+    Attributes:
+        handover: Set once a call of `train` has saved a checkpoint that can be resumed from.
+    """
+
+    def __init__(self, journal: Journal, folder: Path, seconds: float) -> None:
+        self._journal, self._folder, self._time = journal, folder, WholeSets(seconds)
+        self._seen: set[tuple[int, str, int]] = set()
+        self._calls = 0
+        self.handover: Handover | None = None
+
+    def train(self, call: Call) -> Any:
+        """Try every stage but the resume. Return what `train` does, or None if it fails."""
+        trainer, journal, arguments = call.trainer, self._journal, call.keywords
+        checkpoint = arguments.pop("resume_from_checkpoint", None)
+        self._seen.add((id(trainer), "evaluate", id(trainer.eval_dataset)))
+        with self._guarding(trainer, journal) as run:
+            examples = self._scan(
+                trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset
+            )
+            examples.repair(trainer)
+            self._check(call)
+
+            short, saving, evaluating = ShortRun(run), Saving(run), Evaluating(run)
+            result = short.train(partial(call.method, **arguments), checkpoint)
+            if trainer.eval_dataset is not None and not evaluating.done:
+                trainer.evaluate(ignore_keys=arguments.get("ignore_keys_for_eval"))
+            saving.save_final_model()
+
+            if trainer.state.best_metric is not None and not journal.of(MetricMissing):
+                journal.tried("best-model")
+            if trainer.args.save_strategy != "no" and not trainer.args.save_only_model and not self.handover:
+                if saved := saving.checkpoints.get(short.checkpoint_step):
+                    self.handover = Handover(
+                        saved, short.state, examples, run.remedies, short.optimizer_fails
+                    )
+                else:
+                    journal.add(Missing(Resumed, "no checkpoint was saved"))
+        return result
+
+    def evaluate(self, call: Call) -> Any:
+        """Try a call of `evaluate` or `predict` that is made outside training."""
+        with self._guarding(call.trainer, self._journal) as run:
+            request = self._request(call)
+            if (key := (id(call.trainer), call.name, id(call.dataset))) not in self._seen:
+                self._seen.add(key)
+                self._scan(call.trainer, dataset=call.dataset)
+                seen = len(self._journal)
+                checking.evaluate(call.trainer, request, self._journal)
+                self._patch_if_needed(call.trainer, seen)
+            callbacks.guard(run)
+            return Evaluating(run).call(call)
+
+    def resume(self, call: Call, handover: Handover, journal: Journal) -> None:
+        """Take the step after the checkpoint again, in a new trainer, and record that in `journal`."""
+        trainer, arguments = call.trainer, call.keywords
+        arguments.pop("resume_from_checkpoint", None)
+        journal.tried("resume")
+        with self._guarding(trainer, journal) as run:
+            handover.examples.repair(trainer)
+            for remedy in handover.remedies:
+                remedy.apply(trainer)
+            short = ShortRun(run, resuming=True)
+            # Their failures are known by now, and must not pass for those of the resume.
+            for guard in (Saving, Evaluating):
+                guard(dataclasses.replace(run, journal=Journal()))
+            if handover.optimizer_fails:
+                short.replace_optimizer()
+            short.train(partial(call.method, **arguments), str(handover.checkpoint))
+        if handover.state and short.state:
+            random_data = handover.examples.random or trainer.args.ignore_data_skip
+            journal.add(handover.state.against(short.state, random_data))
+        else:
+            journal.add(Uncompared())
+
+    @contextmanager
+    def _guarding(self, trainer: Any, journal: Journal) -> Iterator[Run]:
+        self._calls += 1
+        (folder := self._folder / f"call-{self._calls}").mkdir(parents=True, exist_ok=True)
+        run = Run(trainer, journal, folder, self._time)
+        if trainer.args.torch_compile:
+            journal.note("The model ran without torch.compile.")
+        with run.undo, uncompiled(trainer.model):
+            yield run
+
+    def _scan(self, trainer: Any, **holders: Any) -> data.Examples:
+        start, seconds = time.monotonic(), max(self._time.seconds, 0) * _READING_SHARE
+        examples = data.examine(trainer, by_source(**holders), seconds, self._journal)
+        self._time.seconds -= min(time.monotonic() - start, seconds)
+        return examples
+
+    def _check(self, call: Call) -> None:
+        """What `check` does, and the dry runs that are too strict or too slow for it."""
+        trainer, journal, seen = call.trainer, self._journal, len(self._journal)
+        request = None if trainer.eval_dataset is None else self._request(call)
+        training = checking.check_trainer(trainer, request, journal)
+        with journal.during("backward"), journal.recording(Accumulation):
+            dry_training.accumulate(training, journal)
+
+        evaluations = [fact for fact in journal[seen:] if isinstance(fact, Evaluation)]
+        met = [
+            each.incurable for each in evaluations if each.incurable and "generate" in each.incurable.within
+        ]
+        if met or (generation.applies(trainer.model) and not any(each.generates for each in evaluations)):
+            with journal.during("generate"), journal.recording(Generation):
+                generation.generate(training, next(iter(met), None), journal)
+        self._patch_if_needed(trainer, seen)
+
+    def _request(self, call: Call) -> Any:
+        loss_only = call.name != "predict" and call.trainer.compute_metrics is None
+        return dataclasses.replace(checking.request_of(call), loss_only=loss_only)
+
+    def _patch_if_needed(self, trainer: Any, seen: int) -> None:
+        """Get past a failure that `patch` was seen to end, among the facts after the first `seen`."""
+        for fact in self._journal[seen:]:
+            if isinstance(fact, Evaluation) and fact.cured_by_patch:
+                patch(trainer)

@@ -1,0 +1,87 @@
+"""`rehearse`: a rehearsal in the caller's process, on trainers that a function builds."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
+
+from outsan.checks.checking import qualified
+from outsan.checks.journal import Journal
+from outsan.checks.judging import judge
+from outsan.checks.rehearsal import Rehearsal
+from outsan.checks.report import Report
+from outsan.errors import OutsanTypeError, OutsanValueError
+from outsan.scripts import confinement
+from outsan.scripts.trainers import Call
+from outsan.training.patch import is_trainer
+from outsan.training.snapshot import same_random_state
+
+_LARGE = 10_000_000  # Parameters. Below this, collecting cycles takes longer than the rehearsal.
+
+
+def rehearse(build: Callable[[str], Any], *, seconds: float = 120) -> Report:
+    """Run the whole of training in miniature, and report every stage that fails.
+
+    It scans the data, does what `check` does, and runs the trainer's own `train()` for three steps:
+    optimizer, callbacks, evaluation, metrics, a checkpoint, the best model and the final save. Then it
+    resumes from that checkpoint in a new trainer. No real file changes, whatever `build`, a callback or a
+    metric writes. Nothing is uploaded, and the random state is afterwards as it was.
+
+    Args:
+        build: Takes an output folder, and returns a new `transformers.Trainer` with a new model. It is
+            called up to three times, each time in the same random state.
+        seconds: The most time to spend on reading data, and on confirming failures on a whole set.
+
+    Returns:
+        The findings, the checks that could not run, and the stages that were tried.
+    """
+    if not callable(build) or hasattr(build, "parameters"):
+        raise OutsanTypeError(
+            f"rehearse uses trainers up, so it takes a function that builds one, not a {qualified(build)}. "
+            "Pass build, where build(output_dir) returns a new trainer. For a live one, call outsan.check."
+        )
+    if not (isinstance(seconds, (int, float)) and seconds >= 0):
+        raise OutsanValueError(f"seconds is {seconds!r}. Pass a number that is 0 or more.")
+    journal, weights = Journal(), weakref.WeakValueDictionary[int, Any]()
+    with TemporaryDirectory(prefix="outsan-") as folder:
+        sandbox = confinement.Sandbox(Path(mkdtemp(dir=folder)))
+        rehearsal = Rehearsal(journal, Path(folder), seconds)
+
+        def use_new_trainer(use: Callable[[Call], object]) -> None:
+            # The last trainer is part of a cycle, and two large models may not fit.
+            if sum(weight.numel() for weight in weights.values()) > _LARGE:
+                gc.collect()
+            with same_random_state(), sandbox.active():
+                trainer = build(mkdtemp(dir=folder))
+                _admit(trainer, weights)
+                confinement.training_has_begun()
+                use(Call(trainer, "train", trainer.train, (), {}))
+
+        # The first trainer only shows, before any weight changes, that `build` makes a new model each time.
+        use_new_trainer(lambda call: None)
+        use_new_trainer(rehearsal.train)
+        if handover := rehearsal.handover:
+            use_new_trainer(lambda call: rehearsal.resume(call, handover, journal))
+        journal.add(sandbox.record())
+    return judge(journal)
+
+
+def _admit(trainer: Any, earlier: weakref.WeakValueDictionary[int, Any]) -> None:
+    """Raise unless this is a trainer that can be rehearsed, and shares no weight with an earlier one."""
+    if not is_trainer(trainer):
+        raise OutsanTypeError(f"build returned a {qualified(trainer)}. Return a transformers.Trainer.")
+    if trainer.train_dataset is None:
+        raise OutsanValueError("The trainer has no train_dataset. To try evaluation alone, use check.")
+    if trainer.args.world_size > 1:
+        raise OutsanValueError("rehearse runs in one process. For several, use outsan rehearse --ranks.")
+    weights = dict(trainer.model.named_parameters())
+    if shared := next((name for name, weight in weights.items() if id(weight) in earlier), None):
+        raise OutsanValueError(
+            f"Two trainers share the parameter {shared}, which a rehearsal would change. "
+            "Make the model inside build, so that each call gets a new one."
+        )
+    earlier.update({id(weight): weight for weight in weights.values()})

@@ -1,0 +1,178 @@
+"""What stops the evaluation loop, or makes it collect the wrong thing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from outsan.checks.facts import BadRows, Evaluated, Evaluation, Generation, Memory, Raised
+from outsan.checks.journal import Journal, Skipped
+from outsan.checks.report import Finding
+from outsan.checks.rules.rule import (
+    ON_A_PART,
+    PATCH,
+    by_field,
+    error,
+    failed,
+    in_doubt,
+    raised_in,
+    rule,
+    subject,
+    warning,
+)
+from outsan.plain.sizes import size
+
+_SPILL = 'outsan.patch(trainer, spill="predictions")  # Or reduce logits in preprocess_logits_for_metrics.'
+_REDUCE = "# Reduce the logits in preprocess_logits_for_metrics, or spill them to a larger disk."
+_INCURABLE = "# outsan.patch does not fix this. The command's --verbose shows the traceback."
+
+
+@rule("unsupported-output", Evaluation)
+def unsupported_output(evaluation: Evaluation, journal: Journal) -> Iterator[Finding]:
+    """Evaluation meets a cache, `None` or another value that it cannot handle."""
+    failure = evaluation.failure
+    if failure is None and evaluation.by_trainer:
+        return  # Whatever the model returns, this trainer copes.
+    if failure and not evaluation.cured_by_patch:
+        raise Skipped("evaluation fails for another reason")
+    kinds = {
+        path: leaf.kind
+        for step in evaluation.steps
+        for path, leaf in [*step.returned.items(), *step.collected.items()]
+        if leaf.shape is None
+    }
+    for field, paths in by_field(kinds).items():
+        yield error(field, f"{subject(paths)} is {kinds[paths[0]]}. {_consequence(evaluation)}", PATCH)
+    # `Seq2SeqTrainer` reads `.shape` from what `generate` returns, so that never gets as far as the loop.
+    if failure and not kinds and "Output' object has no attribute 'shape'" in failure.text:
+        yield error("", f"generate returns an object in place of tokens. {_consequence(evaluation)}", PATCH)
+
+
+@rule("ragged-output", Evaluation)
+def ragged_output(evaluation: Evaluation, journal: Journal) -> Iterator[Finding]:
+    """A shape changes between batches beyond dimension 1, the only one that Trainer pads."""
+    if evaluation.patched or not evaluation.joins:
+        return
+    first: dict[str, tuple[int, ...]] = {}
+    other: dict[str, tuple[int, ...]] = {}
+    for step in evaluation.steps:
+        for path, (shape, _) in step.collected.items():
+            if shape is not None and first.setdefault(path, shape)[2:] != shape[2:]:
+                other.setdefault(path, shape)
+
+    for field, paths in by_field(other).items():
+        one, two = first[paths[0]], other[paths[0]]
+        change = (
+            f"{subject(paths)} is {one} in one batch and {two} in another, and only dimension 1 is padded."
+        )
+        if evaluation.failure or not evaluation.by_trainer:
+            yield error(field, f"{change} {_consequence(evaluation)}", PATCH)
+        elif 1 in (*one[2:], *two[2:]):
+            yield warning(
+                field, f"{change} A dimension of size 1 is broadcast, which repeats its values.", PATCH
+            )
+
+    if evaluation.failure:
+        raise Skipped("evaluation stops before it has joined every batch")
+    if not evaluation.by_trainer and evaluation.batches == 1:
+        raise Skipped("one batch cannot show a change of shape; check a trainer, or leave out the batch")
+
+
+@rule("non-batch-output", Evaluation)
+def non_batch_output(evaluation: Evaluation, journal: Journal) -> Iterator[Finding]:
+    """A field or label whose first dimension is not the batch."""
+    if evaluation.patched:
+        return
+    odd: dict[str, str] = {}
+    for step in evaluation.steps:
+        for path, (shape, _) in step.collected.items():
+            if shape is not None and step.rows is not None and shape[:1] != (step.rows,):
+                odd.setdefault(path, f"has shape {shape} in a batch of {step.rows}")
+    if any(each.labels_without_loss for each in journal.of(Evaluated)):
+        odd.pop("loss", None)  # `missing-loss` says why it is among the predictions.
+
+    for field, paths in by_field(odd).items():
+        message = (
+            f"{subject(paths)} {odd[paths[0]]}. Trainer takes the first dimension for the examples, "
+            "so rows are cut from the last batch or mixed between examples."
+        )
+        yield warning(field, message, PATCH)
+
+    if evaluation.failure and not any(step.collected for step in evaluation.steps):
+        raise Skipped("evaluation stops before it has collected a batch")
+
+
+@rule("generate-dtype", Evaluation)
+def generate_dtype(evaluation: Evaluation, journal: Journal) -> Iterator[Finding]:
+    """Generation fails outside the mixed-precision context."""
+    if not evaluation.by_trainer:
+        raise Skipped("needs a trainer, which sets the precision")
+    failure, incurable = evaluation.failure, evaluation.incurable
+    if failure is None or not evaluation.generates:
+        return
+    # The wording differs from kernel to kernel. But all that `patch` changes inside `generate` is autocast.
+    if "generate" in failure.within and not (incurable and "generate" in incurable.within):
+        yield failed("generate runs outside the trainer's mixed precision, and fails", failure, PATCH)
+    elif incurable:
+        raise Skipped("evaluation fails for another reason")
+
+
+_OF_OUTPUTS = (unsupported_output, ragged_output, non_batch_output, generate_dtype)
+
+
+@rule("eval-step", Evaluation)
+def eval_step(evaluation: Evaluation, journal: Journal) -> Iterator[Finding]:
+    """Evaluation fails in a way that no other code describes."""
+    if failure := evaluation.incurable:
+        in_generate = "generate" in failure.within and journal.of(Generation)
+        in_preprocess = "preprocess" in failure.within and raised_in(journal, "metrics")
+        if not (in_generate or in_preprocess or any(rows.show(failure) for rows in journal.of(BadRows))):
+            yield failed("Evaluation fails", failure, _INCURABLE)
+    elif failure := evaluation.failure:
+        for each in _OF_OUTPUTS:
+            with suppress(Skipped):
+                if any(finding.severity == "error" for finding in each.find(evaluation, journal)):
+                    return
+        yield dataclasses.replace(failed("", failure, PATCH), message=_consequence(evaluation))
+
+
+@rule("eval-step", "evaluate", "predict", stage="evaluate")
+def eval_step_in_the_run(raised: Raised, journal: Journal) -> Iterator[Finding]:
+    what = "Evaluation fails" if raised.part == "evaluate" else "predict fails"
+    yield in_doubt(failed(what, raised.failure), "" if raised.confirmed else ON_A_PART)
+
+
+@rule("eval-memory", Memory)
+def eval_memory(memory: Memory, journal: Journal) -> Iterator[Finding]:
+    """The predictions for the whole dataset would exceed free memory."""
+    if memory.peak > memory.free:
+        message = (
+            f"The predictions for {memory.examples:,} examples come to {size(memory.total)}"
+            f"{'' if memory.peak == memory.total else ', twice that while they are joined'}, "
+            f"and {size(memory.free)} are free {memory.where}."
+        )
+        if memory.hidden:
+            message += " Without compute_metrics, only predict collects them."
+        certain = memory.total > memory.free and not memory.hidden
+        fix = _SPILL if memory.total < (memory.free_on_disk or 0) else _REDUCE
+        yield (error if certain else warning)("", message, fix)
+
+
+def marked_tree(evaluation: Evaluation, findings: Iterable[Finding]) -> str:
+    """The model's output as a tree, if it has a fault to show."""
+    marks: dict[str, list[str]] = {path: [] for path, _ in evaluation.tree}
+    for finding in findings:
+        if finding.code in (each.code for each in _OF_OUTPUTS) and finding.path:
+            marks.get(finding.path, []).append(finding.code)
+    lines = (line + f"  <-- {', '.join(marks[path])}" * bool(marks[path]) for path, line in evaluation.tree)
+    return "\n".join(lines) if any(marks.values()) else ""
+
+
+def _consequence(evaluation: Evaluation) -> str:
+    """How evaluation ends, in upstream's own words where it was seen to fail."""
+    if evaluation.failure is None:
+        return "An unpatched Trainer fails on that when it collects predictions."
+    if evaluation.hidden and "prediction_step" not in evaluation.failure.within:
+        return f"predict fails, as will evaluate once there is a compute_metrics: {evaluation.failure.text}"
+    return f"Evaluation fails: {evaluation.failure.text}"

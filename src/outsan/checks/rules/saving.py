@@ -1,0 +1,88 @@
+"""Saves that fail, and resumes that fail or do not continue the run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from outsan.checks.facts import Raised, Resumed, Uncompared
+from outsan.checks.journal import Journal, Skipped
+from outsan.checks.report import Finding
+from outsan.checks.rules.rule import failed, rule, warning
+
+_WHOLE_STATE = "# Make its state_dict and load_state_dict cover all of its state."
+_NO_BEST = "trainer.args.load_best_model_at_end = False  # Load the best checkpoint yourself."
+_OTHER_CHECKPOINT = "# Resume from an earlier checkpoint, or from one that this model and optimizer saved."
+_NUMPY_GLOBALS = (
+    "# This transformers saves NumPy's random state in a form that torch 2.6 and later refuse to load.\n"
+    "import numpy, torch\n"
+    "torch.serialization.add_safe_globals(\n"
+    '    [numpy.ndarray, numpy.dtype, type(numpy.dtype("uint32")), numpy.empty(0).__reduce__()[0]]\n'
+    ")"
+)
+
+
+@rule("save-step", "checkpoint", "final save", "unasked save", "best model", stage="save")
+def save_step(raised: Raised, journal: Journal) -> Iterator[Finding]:
+    """A checkpoint or the final model cannot be written, or the best one cannot be loaded."""
+    if raised.part == "best model":
+        yield failed("The best checkpoint cannot be loaded", raised.failure, _NO_BEST, raised.path)
+    else:
+        what = "The first checkpoint cannot be saved" if raised.part == "checkpoint" else "save_model fails"
+        # A run that saves no checkpoint may have its own way of saving, or none.
+        yield failed(
+            what,
+            raised.failure,
+            raised.cure,
+            raised.path,
+            "warning" if raised.part == "unasked save" else "error",
+        )
+
+
+@rule("resume-step", Resumed, "resume", "given checkpoint", "resumed callback", stage="resume")
+def resume_step(raised: Raised | Resumed, journal: Journal) -> Iterator[Finding]:
+    """Training cannot resume."""
+    if not isinstance(raised, Raised):
+        return
+    failure, earlier = raised.failure, journal.of(Raised)
+    fix = _NUMPY_GLOBALS if "UnpicklingError" in failure.kinds and "numpy" in failure.text else ""
+    if raised.part == "given checkpoint":
+        what = "Training cannot resume from the checkpoint that the script names"
+        yield failed(what, failure, fix or _OTHER_CHECKPOINT, raised.path)
+    elif raised.part == "resume":
+        if not any(each.part in ("step", "train") and each.failure.gist == failure.gist for each in earlier):
+            yield failed("Training cannot resume from its own checkpoint", failure, fix)
+    elif raised.confirmed and not any(
+        (each.part, each.path) == ("callback", raised.path) for each in earlier
+    ):
+        yield failed(f"After a resume, {raised.path} raises", failure, path=raised.path)
+
+
+@rule("resume-differs", Resumed, Uncompared, stage="resume")
+def resume_differs(resumed: Resumed | Uncompared, journal: Journal) -> Iterator[Finding]:
+    """The first step after a resume is not that step of the uninterrupted run."""
+    if isinstance(resumed, Uncompared):
+        raise Skipped("there is no step after the checkpoint to compare")
+
+    def differs(path: str, what: str, fix: str) -> Finding:
+        return warning(path, f"After a resume, {what} differs from the uninterrupted run's.", fix)
+
+    (rates, new_rates), (loss, new_loss) = resumed.rates, resumed.losses
+    if resumed.weights:
+        fix = "# The checkpoint lacks this weight. Add it to modules_to_save, or seed before it is made."
+        yield differs(resumed.weights[0], "this weight", fix)
+    elif resumed.moments:
+        yield differs("optimizer", f"the optimizer's state at {resumed.moments[0]}", _WHOLE_STATE)
+    elif not math.isclose(sum(rates), sum(new_rates), rel_tol=1e-4):
+        yield differs(
+            "lr_scheduler", f"the learning rate ({new_rates[0]:g} in place of {rates[0]:g})", _WHOLE_STATE
+        )
+    elif not resumed.same_batch:
+        if resumed.random_data:
+            raise Skipped("the weights and optimizer agree; the batches vary, so the loss was not compared")
+        yield differs("train_dataset", "the next batch", "# Give each shuffle and split of the data a seed.")
+    elif abs(new_loss - loss) > 1e-4 * abs(loss):
+        fix = "# Keep whatever the loss depends on, such as a counter, in a buffer, so that it is saved."
+        yield differs(
+            "", f"the loss of the same weights and batch ({new_loss:.6g} in place of {loss:.6g})", fix
+        )

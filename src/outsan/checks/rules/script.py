@@ -1,0 +1,76 @@
+"""How the script itself ends."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from outsan.checks.facts import Died, Exited, Finished, Predicted, Raised, ScriptRaised, met_earlier
+from outsan.checks.journal import Journal, Note, Skipped, Tried
+from outsan.checks.report import Finding
+from outsan.checks.rules.rule import BY_HAND, error, failed, in_doubt, rule, warning
+from outsan.checks.rules.running import lacks_files, lacks_metrics
+from outsan.scripts.confinement import Record
+
+_STAGES = {
+    "start": "before it called a trainer",
+    "script": "in the script's own lines after training",
+    "backward": "in the stage backward, a training step",
+}
+
+
+@rule("after-training", ScriptRaised, Exited, Finished, stage="script")
+def after_training(ending: ScriptRaised | Exited | Finished, journal: Journal) -> Iterator[Finding]:
+    """The script raises after `train()` has returned."""
+    if isinstance(ending, Finished):
+        if ending.early:
+            raise Skipped(f"the script was stopped where {ending.early}")
+    elif Tried("script") not in journal.of(Tried):
+        return
+    elif isinstance(ending, Exited):
+        message = (
+            f"After training, the script exits with status {ending.status}. It may be judging a short run."
+        )
+        yield warning("", message, "# Look at what the script printed.")
+    else:
+        failure, kinds = ending.failure, ending.failure.kinds
+        repeated = met_earlier(journal, failure) or any(
+            each.failure.gist == failure.gist for each in journal.of(Raised)
+        )
+        if (
+            repeated
+            or ("KeyError" in kinds and lacks_metrics(journal))
+            or ("OSError" in kinds and lacks_files(journal))
+        ):
+            raise Skipped(f"the script stops for a failure that is reported already: {failure.text}")
+        yield in_doubt(failed("After training, the script raises", failure), _doubt(ending, journal))
+
+
+def _doubt(ending: ScriptRaised, journal: Journal) -> str:
+    """How the rehearsal itself may have caused the failure, if it may."""
+    failure, kinds = ending.failure, ending.failure.kinds
+    text, of_data = (
+        f"{failure.text} {ending.statement}",
+        kinds & {"LookupError", "ValueError", "ArithmeticError"},
+    )
+    left_out = any(record.programs or record.uploads for record in journal.of(Record))
+    tiny = any(note.text.startswith("--tiny") for note in journal.of(Note))
+    if ending.on_condition:
+        return "The script tests a result, and the run was shortened to three steps."
+    if re.search(r"checkpoint-\d", text) or (of_data and "log_history" in text):
+        return "The run was shortened to three steps, so it has none of the later checkpoints and logs."
+    if kinds & {"IndexError", "ValueError"} and journal.of(Predicted):
+        return "predict was shortened to a few examples, which may be the cause."
+    if left_out and (of_data or "OSError" in kinds):
+        return "A program or an upload was left out, which may be the cause."
+    if tiny and re.search(r"size mismatch|shape|out of range", failure.text):
+        return "The model is a tiny twin, whose sizes may be the cause."
+    return ""
+
+
+@rule("process-died", Died)
+def process_died(died: Died, journal: Journal) -> Iterator[Finding]:
+    """The process is killed, or crashes in native code."""
+    fix = "# The system sends SIGKILL when memory runs out. Use smaller batches, or rehearse with --tiny."
+    where = _STAGES.get(died.stage, f"in the stage {died.stage}")
+    yield error(died.stage, f"The script {died.how} {where}.", fix if "SIGKILL" in died.how else BY_HAND)

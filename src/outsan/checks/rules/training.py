@@ -1,0 +1,186 @@
+"""What a forward and backward shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from outsan.checks.facts import (
+    Accumulation,
+    BadRows,
+    DryRun,
+    Evaluation,
+    Raised,
+    SavedBuffers,
+    Stepped,
+    Training,
+    UnsetAttribute,
+)
+from outsan.checks.journal import Journal, Skipped
+from outsan.checks.report import Finding
+from outsan.checks.rules.rule import PATCH, by_field, error, failed, rule, subject, warning
+
+_NO_BROADCAST = "trainer.args.ddp_broadcast_buffers = False  # Each rank then keeps its own statistics."
+_UNFREEZE_ADAPTERS = (
+    "# Load a saved adapter with is_trainable=True, and freeze the model before adding one. Or:\n"
+    "for name, weight in model.named_parameters():\n"
+    '    if "lora_" in name:\n'
+    "        weight.requires_grad_(True)"
+)
+_NEW_OPTIMIZER = (
+    "# Build the optimizer last, from the model that is trained. Or leave it to the trainer:\n"
+    "trainer.optimizer = trainer.lr_scheduler = None"
+)
+
+
+@rule("train-step", Training)
+def train_step(training: Training, journal: Journal) -> Iterator[Finding]:
+    """A forward and backward in training mode fails."""
+    failure = training.failure
+    if failure and not any(rows.show(failure) for rows in journal.of(BadRows)):
+        fixes = (
+            _assignment(read)
+            for read in journal.of(UnsetAttribute)
+            if read.met and read.name == failure.missing
+        )
+        what = "A training step" if training.batches else "Loading a training batch"
+        yield failed(f"{what} fails", failure, next(fixes, ""), failure.module or "")
+
+
+@rule("train-step", "step", "train", stage="optimizer")
+def train_step_in_the_run(raised: Raised, journal: Journal) -> Iterator[Finding]:
+    yield failed(f"Training step {raised.path} fails" if raised.path else "train() fails", raised.failure)
+
+
+@rule("unset-attribute", UnsetAttribute)
+def unset_attribute(read: UnsetAttribute, journal: Journal) -> Iterator[Finding]:
+    """A module reads `self.x` and nothing sets it. It is an error only in one that was seen to fail."""
+    message = f"{read.reader} reads self.{read.name}, which nothing sets."
+    if read.reader != read.built:
+        message += f" It stands in for {read.built} under other settings."
+    path = f"{read.module}.{read.name}".lstrip(".")
+    yield (error if read.met else warning)(path, message, _assignment(read), read.place)
+
+
+def _assignment(read: UnsetAttribute) -> str:
+    """Code that sets the attribute on every module of the class, from the config where that has it."""
+    return (
+        f"# Set self.{read.name} in {read.reader}.__init__. "
+        f"Until then{'' if read.in_config else ', with its value'}:\n"
+        "for module in model.modules():\n"
+        f"    if type(module).__name__ == {read.reader!r}:\n"
+        f"        module.{read.name} = {f'model.config.{read.name}' if read.in_config else '...'}"
+    )
+
+
+@rule("ddp-buffer", SavedBuffers)
+def ddp_buffer(buffers: SavedBuffers, journal: Journal) -> Iterator[Finding]:
+    """A buffer that DDP rewrites before each forward is saved for backward."""
+    finding = warning
+    if not buffers.by_trainer:
+        effect = "A loss that runs two forwards before one backward fails there on older torch"
+    elif buffers.tolerated:
+        effect = "This step runs several forwards, which this torch tolerates. Older ones, such as 2.5, fail"
+    else:
+        finding, effect = error, "This step runs several forwards, so on more than one process it fails"
+    fixes = {
+        f"outsan.ddp_safe({'trainer.model' if buffers.by_trainer else 'model'})": buffers.constants,
+        # A model by itself is not warned of its statistics: that would be every model with a BatchNorm.
+        _NO_BROADCAST: buffers.statistics if buffers.by_trainer else [],
+    }
+    for fix, names in fixes.items():
+        if names:
+            message = (
+                f"{subject(names)} is saved for backward, and DDP rewrites it before each forward. {effect}: "
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                "operation."
+            )
+            yield finding(names[0], message, fix)
+
+
+@rule("input-mutated", Training, Evaluation)
+def input_mutated(run: DryRun, journal: Journal) -> Iterator[Finding]:
+    """The model or the loss changes its batch in place."""
+    for field, paths in by_field(run.edits).items():
+        if field.partition(".")[0] not in (run.label_names or ()):
+            effect = "so whatever shares that tensor changes too, a dataset included"
+            fix = f"# Edit a copy: call .clone() on {paths[0] or 'the input'!r} first."
+        elif not run.patched:
+            effect, fix = "so compute_metrics gets the edited values", PATCH
+        else:
+            continue  # Under `patch`, metrics get the labels as they were.
+        message = f"{subject(paths) if field else 'The input'} is changed in place, {effect}."
+        yield warning(field, message, fix, run.edits[paths[0]])
+
+
+@rule("non-finite-loss", Training)
+def non_finite_loss(training: Training, journal: Journal) -> Iterator[Finding]:
+    """The loss or a gradient is NaN or infinite."""
+    if not training.outcomes:
+        raise Skipped("the training step fails")
+    problem = next(filter(None, (each.non_finite(training.scaled) for each in training.outcomes)), None)
+    if problem is None or all(outcome.labels == 0 for outcome in training.outcomes):
+        return  # The second is `no-learning`.
+    path, message = "", f"In a training step, {problem}."
+    fix = "# Run one step under torch.autograd.detect_anomaly() to find the operation that gives it."
+    if broken := training.non_finite:
+        path, message = broken[0], f"{message} {broken[0]} holds NaN or infinity before training starts."
+        fix = (
+            "# Find out how the weight got its values. To train in spite of them:\n"
+            f"for name in {broken!r}:\n"
+            "    model.get_parameter(name).data.nan_to_num_(0, 0, 0)"
+        )
+    yield error(path, message, fix)
+
+
+@rule("non-finite-loss", Stepped, stage="optimizer")
+def diverges(stepped: Stepped, journal: Journal) -> Iterator[Finding]:
+    dry = [(outcome, run.scaled) for run in journal.of(Training) for outcome in run.outcomes]
+    if journal.of(BadRows) or any(outcome.non_finite(scaled) for outcome, scaled in dry):
+        return
+    if problem := stepped.outcome.non_finite(stepped.scaled):
+        fix = "# Lower the learning rate, and keep the trainable weights in float32."
+        yield error("", f"In training step {stepped.step}, {problem}.", fix)
+
+
+@rule("no-learning", Training)
+def no_learning(training: Training, journal: Journal) -> Iterator[Finding]:
+    """Training would run, and change no weight."""
+    outcomes = training.outcomes
+    moved = {name for outcome in outcomes for name, norm in outcome.norms.items() if norm != 0}
+    if not any(training.trainable.values()):
+        has_adapters = any("lora_" in name for name in training.trainable)
+        fix = (
+            _UNFREEZE_ADAPTERS
+            if has_adapters
+            else "model.requires_grad_(True)  # Or only the parts to train."
+        )
+        yield error("", "Every weight is frozen.", fix)
+    elif not outcomes:
+        raise Skipped("the training step fails")
+    elif all(outcome.labels == 0 for outcome in outcomes):
+        fix = "# Correct the code that masks the labels. Often a response template never matches."
+        yield error("labels", "Every label in the batches that were tried is -100.", fix)
+    elif training.by_trainer and not moved:
+        # In reinforcement learning, answers with equal rewards rightly give no gradient.
+        if any(outcome.norms and outcome.labels is None for outcome in outcomes):
+            raise Skipped("the batches that were tried have no labels, and give a gradient of 0")
+        fix = "# Look for detach(), no_grad() or a factor of 0 between the trainable weights and the loss."
+        yield error("", "No trainable weight gets a gradient other than 0.", fix)
+    elif training.optimized is not None and not moved & training.optimized:
+        yield error(
+            "optimizer", "The optimizer holds none of the weights that get a gradient.", _NEW_OPTIMIZER
+        )
+
+
+@rule("accumulation-scale", Accumulation, stage="backward")
+def accumulation_scale(accumulation: Accumulation, journal: Journal) -> Iterator[Finding]:
+    """The gradient grows with `gradient_accumulation_steps` at the same total batch."""
+    steps, growth, cure = accumulation
+    if growth > 1.5:
+        message = (
+            f"With gradient_accumulation_steps={steps}, the gradient is {growth:.1f} times that of the same "
+            "examples in one batch. Each step's mean loss is added up, and nothing divides the sum."
+        )
+        yield warning(
+            "", message, cure or "# Sum the loss over the labels, and divide it by num_items_in_batch."
+        )

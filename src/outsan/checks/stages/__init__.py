@@ -1,0 +1,1 @@
+"""Stages run the trainer and record plain facts. They judge nothing."""

@@ -1,0 +1,111 @@
+"""Running chosen rows through the real collator and model."""
+
+from __future__ import annotations
+
+import copy
+import math
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from outsan.checks.failure import Failure
+from outsan.checks.journal import Skipped
+from outsan.checks.stages import dry_run
+from outsan.checks.stages.datasets import Source, is_one_shot, is_stream
+from outsan.checks.stages.scan import Scan
+from outsan.training.bounds import CheckedIndices
+from outsan.training.leaves import same_tensors, tensors
+from outsan.training.stepping import Stepper
+
+# An exception, a sentence on what is not finite, or None where all is well.
+Problem = Failure | str | None
+
+
+def loader_of(trainer: Any, source: Source, dataset: Any) -> Any:
+    """The trainer's own loader. Its dataset has only the columns in use, and its collator is the real one."""
+    if is_stream(dataset) and is_one_shot(dataset):
+        raise Skipped(f"{source} holds an iterator or a queue, which reading would use up")
+    try:
+        with dry_run.of_trainer(trainer, None):
+            if source.trains and source.key is not None:
+                trainer.train_dataset = type(trainer.train_dataset)({source.key: dataset})
+            loader = trainer.get_train_dataloader() if source.trains else trainer.get_eval_dataloader(dataset)
+    except Skipped:
+        raise
+    except Exception as error:
+        raise Skipped(f"no loader can be made for {source}: {Failure.of(error).text}") from error
+    if not isinstance(loader, DataLoader):
+        raise Skipped(f"the loader of {source} is not a DataLoader")
+    return loader
+
+
+class Probe:
+    """Runs rows through the collator and the model, in batches of the run's own size.
+
+    Attributes:
+        good: A row that works, to fill batches with.
+        problems: The result for each row that was tried by itself.
+    """
+
+    def __init__(self, scanned: Scan, loader: Any, size: int, run: Callable[[Any], Problem]) -> None:
+        self.scan, self._loader, self._run = scanned, loader, run
+        # Without a batch sampler, each of the dataset's items is a whole batch.
+        self._batched = getattr(loader, "base_dataloader", loader).batch_sampler is not None
+        self.size = size if self._batched else 1
+        self.good = 0
+        self.problems: dict[int, Problem] = {}
+
+    def collate(self, rows: list[int]) -> Any:
+        # Copies, since a collator or a model may edit what it gets.
+        examples = [copy.deepcopy(self.scan.example(row)) for row in rows]
+        return self._loader.collate_fn(examples if self._batched else examples[0])
+
+    def is_random(self) -> bool:
+        """Whether reading or collating draws random numbers, as masking and augmentation do."""
+        import numpy as np
+
+        def generators() -> object:
+            return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
+
+        before = generators()
+        one, other = (tensors(self.collate([self.good] * self.size)) for _ in range(2))
+        return generators() != before or not same_tensors(one, other)
+
+    def of_batch(self, rows: list[int]) -> Problem:
+        """Try the rows together, with copies of the good row to fill the batch."""
+        try:
+            return self._run(self.collate([self.good] * (self.size - len(rows)) + rows))
+        except Exception as error:
+            return Failure.of(error)
+
+    def of_row(self, row: int) -> Problem:
+        if row not in self.problems:
+            self.problems[row] = self.of_batch([row])
+        return self.problems[row]
+
+
+@contextmanager
+def probing(trainer: Any, source: Source, loader: Any, scanned: Scan) -> Iterator[Probe]:
+    """Nothing that the probe does to the trainer outlasts this context."""
+    with (
+        dry_run.of_trainer(trainer, trainer.train_dataset),
+        nullcontext() if trainer.args.device.type == "cpu" else CheckedIndices(),
+    ):
+        step = Stepper(trainer)
+
+        def train(inputs: Any) -> Problem:
+            return step(inputs).non_finite(scaled=trainer.accelerator.scaler is not None)
+
+        def evaluate(inputs: Any) -> Problem:
+            # A batch without labels that count has a loss of NaN too, and does no harm.
+            finite = all(tensor.isfinite().all() for tensor in tensors(inputs).values())
+            loss = trainer.prediction_step(trainer.model.eval(), inputs, True)[0]
+            return None if finite or loss is None or math.isfinite(loss) else f"the loss is {float(loss)}"
+
+        size = trainer._train_batch_size if source.trains else trainer.args.eval_batch_size
+        yield Probe(scanned, loader, min(size, scanned.read), train if source.trains else evaluate)

@@ -1,0 +1,158 @@
+"""The trainer's own `train()`, stopped after three steps, with an evaluation and a checkpoint after two.
+
+`max_steps` and the training data stay as they are, so the schedule and the sampler are the real ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from outsan.checks.facts import Raised, Stepped
+from outsan.checks.failure import Failure, named
+from outsan.checks.stages import callbacks
+from outsan.checks.stages.resuming import StepState
+from outsan.checks.stages.run import Run
+from outsan.training.snapshot import same_random_state
+from outsan.training.stepping import observe
+
+STEPS = 3
+# Of the batches that accumulate into one step. More would only repeat the same code.
+_BATCHES = 2
+
+
+class ShortRun:
+    """Guards the training steps and the optimizer. It is also the callback that shortens the run.
+
+    With `resuming`, it takes only the step after the checkpoint that an earlier short run saved.
+
+    Attributes:
+        checkpoint_step: The step after which the run evaluates and saves.
+        state: How the step after that one began, once it has been taken.
+        optimizer_fails: Whether a stand-in has taken the optimizer's place.
+    """
+
+    def __init__(self, run: Run, resuming: bool = False) -> None:
+        self._run, self._trainer, self._resuming = run, run.trainer, resuming
+        self._optimizing = self._step_fails = False
+        self._batches = self._last_step = self.checkpoint_step = 0
+        self.state: StepState | None = None
+        self.optimizer_fails = False
+
+        callbacks.guard(run, "resumed callback" if resuming else "callback")
+        # After Trainer's own flow, which it overrules, and before the user's callbacks, which overrule it.
+        self._trainer.callback_handler.callbacks.insert(1, self)
+        run.undo.wrap(self._trainer, "training_step", self._training_step)
+        for name in ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"):
+            run.undo.wrap(self._trainer, name, partial(named, "optimizer"))
+
+    def train(self, train: Callable[..., Any], checkpoint: object = None) -> Any:
+        """Call `train`, from `checkpoint` if there is one. Return its result, or None if it fails."""
+        run, trainer = self._run, self._trainer
+        given, self._optimizing = (trainer.optimizer, trainer.lr_scheduler), False
+        try:
+            # With the same random state, a second try draws the batches that the resumed run will.
+            with same_random_state(), run.journal.during("resume" if checkpoint else "optimizer"):
+                return train(resume_from_checkpoint=checkpoint) if checkpoint else train()
+        except Exception as error:
+            failure = Failure.of(error)
+        if self._resuming:
+            run.record(Raised("resume", failure))
+            return None
+        if checkpoint:  # It is the checkpoint's fault if the run does not fail alike without it.
+            seen, (trainer.optimizer, trainer.lr_scheduler) = len(run.journal), given
+            result = self.train(train)
+            if not any(
+                isinstance(each, Raised) and each.failure.gist == failure.gist for each in run.journal[seen:]
+            ):
+                run.record(Raised("given checkpoint", failure, "resume_from_checkpoint"))
+            return result
+        if self.optimizer_fails or not (self._optimizing or "optimizer" in failure.within):
+            run.record(Raised("train", failure))
+            return None
+        if not (self._optimizing and self._step_fails):  # Without gradients, the fp16 scaler raises.
+            run.journal.tried("optimizer")
+            run.record(Raised("optimizer step" if self._optimizing else "optimizer", failure))
+        self.replace_optimizer()
+        return self.train(train)
+
+    def replace_optimizer(self) -> None:
+        """Go on to the later stages with an optimizer that changes nothing."""
+        trainer, self.optimizer_fails = self._trainer, True
+
+        def create(*_: object, **__: object) -> None:
+            if not isinstance(trainer.optimizer, torch.optim.SGD):
+                trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.0)
+            trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda _: 1.0)
+
+        def create_scheduler(*_: object, **__: object) -> None:
+            if trainer.lr_scheduler is None:
+                create()
+
+        trainer.optimizer = trainer.lr_scheduler = trainer.accelerator.scaler = None
+        self._run.undo.set(
+            trainer,
+            create_optimizer=create,
+            create_optimizer_and_scheduler=create,
+            create_scheduler=create_scheduler,
+        )
+
+    def _training_step(
+        self, original: Callable[..., Any], model: Any, inputs: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        journal, trainer, self._optimizing = self._run.journal, self._trainer, False
+        step, loss = trainer.state.global_step, torch.zeros((), device=trainer.args.device)
+        self._batches += 1
+        if self._batches > _BATCHES:
+            journal.note(f"Each step accumulated {_BATCHES} batches, and skipped the rest.")
+            self._optimizing = True
+            return loss
+        state = StepState.of(trainer, inputs) if step == self.checkpoint_step and self.state is None else None
+        journal.tried("forward")
+        try:
+            with journal.during("resume" if self._resuming else "backward"):
+                take = partial(original, model, inputs, *args, **kwargs)
+                loss, outcome = observe(trainer.model, inputs, trainer.label_names, take)
+        except Exception as error:
+            self._run.record(Raised("resume" if self._resuming else "step", Failure.of(error), str(step + 1)))
+            self._step_fails = True
+        else:
+            journal.tried("backward", "optimizer")
+            if not self._resuming:
+                journal.add(Stepped(step + 1, outcome, scaled=trainer.accelerator.scaler is not None))
+            if state:
+                state.loss, self.state = outcome.loss, state
+        self._optimizing = True
+        return loss
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        first, self._batches, self.state = state.global_step, 0, None
+        self._last_step = first + (1 if self._resuming else STEPS)
+        last_but_one = min(self._last_step, state.max_steps) - 1
+        self.checkpoint_step = first if self._resuming else max(last_but_one, first + 1)
+        if first >= state.max_steps and not self._resuming:
+            self._run.journal.note("The checkpoint that the script resumes from leaves no step to take.")
+
+    def on_substep_end(self, *_: object, **__: object) -> None:
+        self._optimizing = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        self._optimizing, self._batches = False, 0
+        due = state.global_step == self.checkpoint_step and not self._resuming
+        strategy = args.eval_strategy if hasattr(args, "eval_strategy") else args.evaluation_strategy
+        control.should_log |= args.logging_strategy != "no"
+        control.should_evaluate = due and strategy != "no"
+        control.should_save = due and args.save_strategy != "no"
+        control.should_training_stop |= state.global_step >= self._last_step
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        control.should_evaluate = control.should_save = False
+
+    def __getattr__(self, event: str) -> Callable[..., None]:
+        """The other events, whose list grows with each release."""
+        if not event.startswith("on_"):
+            raise AttributeError(event)
+        return lambda *_, **__: None
