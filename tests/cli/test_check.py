@@ -113,8 +113,8 @@ def test_each_format(script, capfd):
         (RAGGED, "it ended before"),
         ("sys.exit(0)", "it ended before"),
         ("sys.exit(3)", "it exited with status 3 before"),
-        ("import absent", "it raised ModuleNotFoundError before"),
-        ("def", "it raised SyntaxError before"),
+        ("import absent", "it raised ModuleNotFoundError: No module named 'absent', before"),
+        ("def", "it raised SyntaxError"),
         (f"{RAGGED}.predict()", "test_dataset"),
     ],
 )

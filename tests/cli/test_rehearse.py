@@ -46,7 +46,7 @@ def rehearse(script, capfd, monkeypatch, tmp_path, tmp_path_factory):
 
     def rehearse(body, *options, command="rehearse", target=("train.py",)):
         script(body, PREAMBLE)
-        before = contents(tmp_path)
+        before, _ = contents(tmp_path), capfd.readouterr()
         status = main([command, "--format=json", *options, *target])
         out, rehearse.err = capfd.readouterr()
         assert contents(tmp_path) == before
@@ -146,7 +146,7 @@ QUICK = "trainer = run_of('out', arguments={'save_strategy': 'no'})\ntrainer.tra
         ("try:\n    undefined\nexcept Exception:\n    __import__('sys').exit(1)", "error", 7),
         ("assert trainer.evaluate()['eval_accuracy'] > 0.9", "warning", 6),
         ("if trainer.evaluate()['eval_loss'] > 0.1:\n    raise RuntimeError('bad')", "warning", 7),
-        ("torch.load('out/checkpoint-8/optimizer.pt')", "warning", 6),
+        ("open('out/checkpoint-8/optimizer.pt')", "warning", 6),
         ("trainer.state.log_history[7]", "warning", 6),
         ("raise SystemExit(3)", "warning", 5),
     ],

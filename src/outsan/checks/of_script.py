@@ -46,7 +46,7 @@ def try_command(command: list[str], options: Options) -> Report:
             if Tried("resume") in second.journal.of(Tried):
                 journal += [fact for fact in second.journal if not isinstance(fact, ScriptRaised | Exited)]
             else:
-                journal.add(Missing(Resumed, f"the script cannot be run a second time: {second.ending()}"))
+                journal.add(Missing(Resumed, f"the script cannot be run a second time: {second.ending()} before train"))
     report, methods = judge(journal), {call.method for call in journal.of(Called)}
     if report.ok and not ("train" in methods if options.rehearse else methods):
         awaited = "train" if options.rehearse else "train, evaluate or predict"
@@ -105,5 +105,5 @@ class _Process:
     def ending(self) -> str:
         """How it ended, as the start of a sentence."""
         if raised := self.journal.of(ScriptRaised):
-            return f"it raised {raised[0].failure.text.partition(':')[0]}"
+            return f"it raised {raised[0].failure.text[:200]},"
         return f"it {self._ending.describe()}" if self._ending.status else "it ended"

@@ -45,7 +45,8 @@ class Call(NamedTuple):
                 undo.set(self.trainer, eval_dataset=dataset)
             else:
                 arguments[self._slot] = dataset
-            return self.method(*map(arguments.pop, range(len(self.args))), **arguments)
+            positional = [arguments.pop(position) for position in range(len(self.args))]
+            return self.method(*positional, **arguments)
 
     @property
     def _arguments(self) -> dict[Any, Any]:
