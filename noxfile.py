@@ -51,6 +51,13 @@ def integrations(session, name):
 
 
 @nox.session
+def sharding(session):
+    """Test under FSDP2 and DeepSpeed, on CPU ranks. No other session has DeepSpeed."""
+    install(session, NEWEST.torch, *NEWEST.pins, *DOWNSTREAM["newest"], "deepspeed==0.19.8")
+    session.run("pytest", "tests/sharding", *session.posargs)
+
+
+@nox.session
 def package(session):
     """Install from a wheel and from git, outside the checkout, and run each example."""
     install(session, NEWEST.torch, "uv")

@@ -29,7 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [docs, package, integrations]
+        session: [docs, package, integrations, sharding]
     uses: ./.github/workflows/nox.yml
     with:
       session: ${{ matrix.session }}
