@@ -16,6 +16,7 @@ nav:
   - testing.md
   - support.md
   - performance.md
+  - formats.md
   - api.md
   - compatibility.md
 validation:

@@ -112,7 +112,9 @@ def test_the_exact_loss_of_sft_with_lora(ranks, batch_size, pretrained):
 
 def by_example(kind, folder):
     trainer = build(kind, 2)
-    found = outsan.predict(trainer, columns={"tokens": trainer.eval_dataset.column_names[-1]}, folder=folder)
+    columns = {"tokens": trainer.eval_dataset.column_names[-1]}
+    with pytest.warns(outsan.OutsanWarning, match="no loss") if kind == "DPO" else nullcontext():
+        found = outsan.predict(trainer, columns=columns, folder=folder)
     assert found.column("tokens") == list(trainer.eval_dataset[trainer.eval_dataset.column_names[-1]])
     batches = (trainer.data_collator([example]) for example in trainer.eval_dataset)
     steps = [trainer.prediction_step(trainer.model.eval(), batch, False) for batch in batches]

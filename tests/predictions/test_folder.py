@@ -4,9 +4,11 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -19,8 +21,10 @@ from safetensors import safe_open
 import outsan
 from outsan import Predictions
 from outsan.predictions import writing
+from outsan.predictions.folder import Folder
 from tests.collect.test_spill import files_limited_to
-from tests.predictions.test_values import assert_close
+from tests.predictions import released
+from tests.predictions.test_values import assert_close, on_the_left
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
 from tests.trainers import collate, llama, make_trainer, texts
@@ -31,15 +35,15 @@ DATA = [each | {"text": f"text {number}"} for number, each in enumerate(texts([3
 SHARD = 4
 
 
-def predict(folder, batch_size=2, model=None, data=DATA, on_batch=lambda examples: None, **options):
-    def collator(examples):
-        on_batch(examples)
-        return collate(examples)
-
+def predict(folder, batch_size=2, model=None, data=DATA, on_batch=None, trainer=None, **options):
+    """`on_batch` gets the `input_ids` of each forward, and `trainer` holds more arguments for the trainer."""
+    model = model or llama()
+    if on_batch:
+        model.register_forward_pre_hook(lambda _, __, inputs: on_batch(inputs["input_ids"]), with_kwargs=True)
     args = {"per_device_eval_batch_size": batch_size, "remove_unused_columns": True}
     before, writing._EXAMPLES = writing._EXAMPLES, SHARD
     try:
-        trainer = make_trainer(model or llama(), data, args=args, data_collator=collator)
+        trainer = make_trainer(model, data, args=args, **trainer or {})
         return outsan.predict(trainer, folder=folder, **{"columns": "text"} | options)
     finally:
         writing._EXAMPLES = before
@@ -53,11 +57,17 @@ def assert_whole(found):
 
 
 def stop_at(position, error=KeyboardInterrupt):
-    def stop(examples):
-        if any(each["input_ids"] is DATA[position]["input_ids"] for each in examples):
+    def stop(rows):
+        wanted = DATA[position]["input_ids"]
+        if any(torch.equal(row[: len(wanted)], wanted) for row in rows):
             raise error
 
     return stop
+
+
+def only_single_examples(rows):
+    """A single example is also run twice in one batch, to measure."""
+    assert (rows == rows[0]).all()
 
 
 def stored(folder):
@@ -78,9 +88,9 @@ def unfinished(tmp_path):
 
 def test_an_interrupt_stores_every_finished_batch_and_the_rest_is_run_later(unfinished):
     assert stored(unfinished) == list(range(10))
-    assert_whole(predict(unfinished, 3, on_batch=stop_at(9)))
+    assert_whole(predict(unfinished, 3, on_batch=stop_at(7)))
     assert stored(unfinished) == list(range(30))
-    assert_whole(predict(unfinished, on_batch=pytest.fail))
+    assert_whole(predict(unfinished, on_batch=only_single_examples))
 
 
 def test_an_unfinished_folder_is_never_taken_for_a_finished_one(unfinished):
@@ -107,22 +117,23 @@ def test_the_progress_bar_starts_at_the_stored_examples(unfinished, capsys):
 
 
 def test_a_slow_run_writes_as_it_goes(tmp_path, monkeypatch):
-    counts, start = [], time.monotonic()
-    monkeypatch.setattr(writing.time, "monotonic", lambda: start + 25 * len(counts))
-    predict(
-        tmp_path,
-        3,
-        data=DATA[:9],
-        on_batch=lambda examples: len(examples) == 3 and counts.append(stored(tmp_path)),
-    )
-    assert counts == [[], [0, 1, 2], [0, 1, 2, 3, 4, 5]]
+    batches, start = [], time.monotonic()
+    monkeypatch.setattr(writing.time, "monotonic", lambda: start + 25 * len(batches))
+    predict(tmp_path, 3, data=DATA[:9], on_batch=lambda rows: batches.extend([rows] * (len(rows) == 3)))
+    assert [path.name[:15] for path in sorted(tmp_path.glob("shard-*"))] == [
+        f"shard-{at:09}" for at in (0, 3, 6)
+    ]
 
 
 def on_ranks(folder, batch_size, failing_at=None):
+    def collator(examples):
+        stop_at(failing_at, ZeroDivisionError)([each["input_ids"] for each in examples])
+        return collate(examples)
+
     if failing_at is None:
         return predict(folder, batch_size).column("text")
     with pytest.raises(ZeroDivisionError):
-        predict(folder, batch_size, on_batch=stop_at(failing_at, ZeroDivisionError))
+        predict(folder, batch_size, trainer={"data_collator": collator})
     return dist.barrier()
 
 
@@ -152,6 +163,7 @@ def until_killed(folder, batch_size, line, log, data=DATA):
 
     torch.set_num_threads(1)
     sys.settrace(trace)
+    threading.settrace(trace)
     predict(folder, batch_size, data=data, on_batch=note)
 
 
@@ -168,12 +180,13 @@ def test_a_run_that_is_killed_at_random_moments(tmp_path):
         process.start()
         process.join()
         assert process.exitcode == -signal.SIGKILL
-        # With batches of 3, a shard ends at 6 examples.
-        assert len(log.read_text()) - (len(stored(folder)) - before) <= 6
+        # With batches of 3, a shard ends at 6 examples. One is being written while the next fills.
+        assert len(log.read_text()) - (len(stored(folder)) - before) <= 2 * 6
         with pytest.raises(outsan.OutsanError, match="unfinished"):
             Predictions.load(folder)
     assert stored(folder)
     assert_whole(predict(folder))
+    assert not list(folder.glob(".outsan-unfinished*"))
     assert stored(folder) == list(range(30))
 
 
@@ -192,7 +205,7 @@ def test_several_ranks_that_are_killed_at_random_moments(tmp_path):
         with pytest.raises(EOFError):
             run_on_ranks(ranks, until_the_first_rank_is_killed, folder, batch_size, line, log, data)
         added = len(stored(folder)) - before
-        assert 0 < added <= len(log.read_text()) <= added + ranks * shard
+        assert 0 < added <= len(log.read_text()) <= added + 2 * ranks * shard
         with pytest.raises(outsan.OutsanError, match="unfinished"):
             Predictions.load(folder)
     found, expected = predict(folder, data=data), predict(None, data=data)
@@ -206,7 +219,10 @@ def test_a_model_that_reuses_its_output_tensor(tmp_path):
     model.lm_head.register_forward_hook(
         lambda _, __, output: buffer[: output.numel()].view_as(output).copy_(output)
     )
-    assert_whole(predict(tmp_path, model=model))
+    assert_whole(predict(tmp_path, 5, model=model, data=DATA))
+    unmasked = [{"input_ids": each["input_ids"], "text": ""} for each in DATA[:4]]  # These are run alone.
+    found, expected = (predict(None, model=each, data=unmasked) for each in (model, llama()))
+    assert_close(found.column("logits"), expected.column("logits"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no such limit")
@@ -220,6 +236,60 @@ def test_a_full_disk(unfinished):
     assert isinstance(caught.value, outsan.OutsanError)
     assert contents(unfinished) == before
     assert_whole(predict(unfinished))
+
+
+def with_a_failing_write(folder, failing, error, **options):
+    """The shard that starts at position `failing` cannot be written."""
+
+    def write(self, manifest, tensors, structures):
+        if failing in tensors["positions"]:
+            raise error("no shard")
+        working(self, manifest, tensors, structures)
+
+    working, Folder.write = Folder.write, write
+    try:
+        with pytest.raises(error, match="no shard"):
+            predict(folder, **options)
+    finally:
+        Folder.write = working
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("outsan")]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("failing", [2, 14, 29], ids=["first", "middle", "last"])
+def test_a_failing_background_write_is_raised_on_every_rank(tmp_path, ranks, failing):
+    arguments = tmp_path, failing, MemoryError
+    run_on_ranks(2, with_a_failing_write, *arguments) if ranks > 1 else with_a_failing_write(*arguments)
+    assert failing not in stored(tmp_path)
+    assert_whole(predict(tmp_path))
+    assert stored(tmp_path) == list(range(30))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such limit")
+def test_a_full_disk_is_reported_beside_an_earlier_error(unfinished):
+    with (
+        files_limited_to(1000),
+        pytest.warns(outsan.OutsanWarning, match=r"Cannot write shard.*followed a ZeroDivisionError"),
+        pytest.raises(ZeroDivisionError),
+    ):
+        predict(unfinished, on_batch=stop_at(12, ZeroDivisionError))
+    assert stored(unfinished) == list(range(10))
+
+
+def test_the_model_runs_on_while_a_shard_is_written(tmp_path, monkeypatch):
+    def write(*arguments):
+        waited.append(later_batch.wait(30))
+        working(*arguments)
+
+    def on_batch(rows):
+        if len(rows) == 3 and torch.equal(rows[0, :5], DATA[6]["input_ids"]):
+            later_batch.set()
+
+    working, later_batch, waited = Folder.write, threading.Event(), []
+    monkeypatch.setattr(Folder, "write", write)
+    assert predict(tmp_path, 3, data=DATA[:9], on_batch=on_batch).complete
+    assert waited == [True, True]
 
 
 @pytest.mark.parametrize("length", [0, 20, -1])
@@ -274,6 +344,102 @@ def test_a_folder_from_another_run_is_refused(unfinished, change, message):
     assert contents(unfinished) == before
 
 
+def truncating(examples):
+    return {name: value[:, :6] for name, value in collate(examples).items()}
+
+
+def without_the_first_labels(examples):
+    batch = collate(examples)
+    batch["labels"][:, :2] = -100
+    return batch
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize(
+    ("collator", "names"),
+    [
+        (truncating, "'label_count', 'labels', 'logits', 'loss'"),
+        (without_the_first_labels, "'labels', 'loss'"),
+    ],
+)
+def test_a_changed_collator_is_refused(unfinished, collator, names, finished):
+    if finished:
+        predict(unfinished)
+    before = contents(unfinished)
+    with pytest.raises(ValueError, match=rf"example \d+ differs in .*{names}\. The collator"):
+        predict(unfinished, trainer={"data_collator": collator})
+    assert contents(unfinished) == before
+
+
+def test_a_collator_that_only_pads_otherwise_resumes(unfinished):
+    assert_whole(predict(unfinished, trainer={"data_collator": on_the_left}))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (lambda logits: logits.softmax(-1), lambda logits: (logits / 2).softmax(-1)),
+        (lambda logits: logits.argmax(-1), lambda logits: logits.argmin(-1)),
+        (lambda logits: {"top": logits.amax(-1)}, lambda logits: {"best": logits.amax(-1)}),
+    ],
+    ids=["temperature", "tokens", "names"],
+)
+def test_changed_preprocessing_is_refused(tmp_path, first, second):
+    def run(function):
+        keywords = {"preprocess_logits_for_metrics": lambda logits, _: function(logits)}
+        return predict(tmp_path, data=DATA[:6], trainer=keywords, keep="logits")
+
+    assert_same(list(run(first)), list(run(first)))
+    with pytest.raises(ValueError, match="differs in 'predictions"):
+        run(second)
+
+
+@pytest.mark.newest
+def test_other_weights_are_refused_when_they_are_offloaded(tmp_path):
+    from accelerate import dispatch_model
+
+    def run(scale):
+        model = llama()
+        model.lm_head.weight.data *= scale
+        dispatch_model(model, {"model": "cpu", "lm_head": "disk"}, offload_dir=tmp_path / str(scale))
+        trainer = make_trainer(model, DATA[:6], args={"remove_unused_columns": True})
+        assert model.lm_head.weight.is_meta
+        return outsan.predict(trainer, folder=tmp_path / "predictions")
+
+    assert_same(list(run(1)), list(run(1)))
+    with pytest.raises(ValueError, match="differs in 'logits'"):
+        run(1.01)
+
+
+def test_random_values_cannot_be_confirmed_and_the_others_are(tmp_path):
+    def run(scale):
+        def sample(logits, _):
+            return {"noise": torch.rand(len(logits), 3), "top": scale * logits.amax(-1)}
+
+        return predict(
+            tmp_path, data=DATA[:6], trainer={"preprocess_logits_for_metrics": sample}, keep="logits"
+        )
+
+    run(1)
+    with pytest.warns(outsan.OutsanWarning, match=r"'predictions\.noise' are drawn at random"):
+        assert run(1).complete
+    with pytest.raises(ValueError, match=r"differs in 'predictions\.top'\."):
+        run(2)
+
+
+@pytest.mark.parametrize("generating", [False, True])
+def test_rounding_in_bfloat16_is_no_change(tmp_path, generating):
+    def run(collator=collate):
+        args = (GENERATE if generating else {}) | {"per_device_eval_batch_size": 7}
+        trainer = make_trainer(model, cls=transformers.Seq2SeqTrainer, args=args, data_collator=collator)
+        return outsan.predict(trainer, folder=tmp_path)
+
+    model = models.t5().bfloat16()
+    assert_same(list(run()), list(run()))
+    with pytest.raises(ValueError, match="differs in"):
+        run(lambda examples: collate(examples) | {"labels": collate(examples)["labels"].clamp(max=9)})
+
+
 def test_generation_settings_count_wherever_they_are_given(tmp_path):
     trainer = make_trainer(models.t5(), cls=transformers.Seq2SeqTrainer, args=GENERATE)
     first = outsan.predict(trainer, folder=tmp_path)
@@ -292,7 +458,7 @@ def test_a_dataset_that_draws_random_numbers_can_be_resumed(tmp_path):
             return super().__getitem__(position) | {"noise": (random.random(), torch.rand(1))}
 
     predict(tmp_path, data=Noisy(DATA))
-    assert_whole(predict(tmp_path, data=Noisy(DATA), on_batch=pytest.fail))
+    assert_whole(predict(tmp_path, data=Noisy(DATA), on_batch=only_single_examples))
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "predictions.json", "shard-0-a.safetensors"])
@@ -333,6 +499,28 @@ def test_a_stored_folder_of_format_1():
             {"loss": torch.tensor(2.5), "text": None},
         ],
     )
+
+
+def test_an_unfinished_folder_of_the_first_release_resumes(tmp_path):
+    folder = shutil.copytree(released.FOLDER, tmp_path / "copy")
+    before, old = contents(folder), Predictions.load(folder, partial=True)
+    assert stored(folder) == [0, 1, 2, 3]
+    found = released.predict(folder)
+    assert contents(folder).items() > before.items()
+    assert stored(folder) == list(range(7))
+    assert_same([found[at] for at in range(4)], [old[at] for at in range(4)])
+    for example, values in zip(released.DATA, found, strict=True):
+        direct = released.Bigram()(example["input_ids"][None], labels=example["labels"][None])
+        assert_close([values["logits"], values["loss"]], [direct["logits"][0], direct["loss"]])
+        assert values["text"] == example["text"]
+
+
+@pytest.mark.newest
+def test_the_reader_in_the_manual(tmp_path):
+    names, page = {}, Path(__file__).parents[2] / "docs" / "formats.md"
+    exec(re.search(r"```python\n(.*?)```", page.read_text(), re.DOTALL)[1], names)
+    for folder, expected in ((tmp_path, predict(tmp_path)), (SAMPLE, Predictions.load(SAMPLE))):
+        assert_same(dict(sorted(names["read_folder"](folder).items())), dict(enumerate(expected)))
 
 
 def test_a_later_format_is_refused(tmp_path):

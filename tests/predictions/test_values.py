@@ -5,10 +5,10 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from torch.nn.utils.rnn import pad_sequence
 
 import outsan
 from outsan.testing import example_batch, tiny_model
@@ -23,15 +23,12 @@ from tests.training.test_same_as_stock import Stream
 
 def on_the_left(examples):
     flipped = collate([{name: value.flip(0) for name, value in each.items()} for each in examples])
-    batch = {name: value.flip(1) for name, value in flipped.items()}
+    return {name: value.flip(1) for name, value in flipped.items()}
+
+
+def with_positions(examples):
+    batch = on_the_left(examples)
     return batch | {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
-
-
-def prompts(lengths):
-    """With padding on the left, a first label would be predicted from the padding, so it does not count."""
-    return [
-        each | {"labels": torch.cat([torch.tensor([-100]), each["labels"][1:]])} for each in texts(lengths)
-    ]
 
 
 def translations(lengths):
@@ -57,8 +54,8 @@ SETUPS = {
     ),
     "left": lambda lengths: (
         seeded("gpt2", **ALL),
-        prompts(lengths),
-        on_the_left,
+        texts(lengths),
+        with_positions,
         ["logits", "attentions.-1"],
     ),
     "seq2seq": lambda lengths: (
@@ -84,6 +81,8 @@ def predicted(setup, lengths, batch_size):
     )
     with warnings.catch_warnings():
         warnings.simplefilter("error", outsan.OutsanWarning)
+        if setup == "detection":
+            warnings.filterwarnings("ignore", "predict gives no loss")
         return list(outsan.predict(trainer, keep=keep))
 
 
@@ -149,6 +148,21 @@ def test_a_stream():
         assert_close([each["logits"] for each in found], [alone(llama(), each).logits[0] for each in texts()])
 
 
+def from_unlike_streams():
+    for data in (
+        texts()[dist.get_rank() :: 2],
+        texts()[: 4 + dist.get_rank()],
+        texts()[dist.get_rank() :][:4],
+    ):
+        with pytest.raises(outsan.OutsanError, match=r"ranks read different examples.*whole dataset"):
+            outsan.predict(make_trainer(llama()), Stream(data))
+
+
+@pytest.mark.newest
+def test_a_stream_that_differs_between_ranks_is_refused():
+    run_on_ranks(2, from_unlike_streams)
+
+
 def test_padding_that_is_in_the_dataset_is_cut_too():
     padded = collate(texts())
     data = [{name: value[row] for name, value in padded.items()} for row in range(7)]
@@ -186,16 +200,6 @@ def test_padding_that_no_mask_marks():
     data = [{"input_ids": each["input_ids"]} for each in texts()]
     found = outsan.predict(make_trainer(llama(), data)).column("logits")
     assert_close(found, [alone(llama(), each).logits[0] for each in data])
-
-
-def test_left_padding_without_positions_warns_once():
-    def collator(examples):
-        return {name: value for name, value in on_the_left(examples).items() if name != "position_ids"}
-
-    with pytest.warns(outsan.OutsanWarning, match="position_ids") as caught:
-        found = outsan.predict(make_trainer(llama(), data_collator=collator))
-    assert sum(each.category is outsan.OutsanWarning for each in caught) == 1
-    assert [len(each["logits"]) for each in found] == [len(each["labels"]) for each in texts()]
 
 
 def test_bfloat16_stays():
@@ -274,41 +278,41 @@ def test_a_model_without_logits_gives_trainers_predictions():
     )
 
 
-def test_a_loss_of_another_kind_is_left_out():
+def test_a_loss_of_another_kind_is_left_out_with_the_reason():
     class Doubled(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, **_):
             output = model(**inputs)
             return 2 * output.loss, output
 
-    assert list(outsan.predict(make_trainer(llama(), cls=Doubled), keep=())[0]) == ["labels"]
+    with pytest.warns(
+        outsan.OutsanWarning, match=r"no loss for any example, because .*its step gives"
+    ) as caught:
+        assert list(outsan.predict(make_trainer(llama(), cls=Doubled), keep=())[0]) == ["labels"]
+    assert sum(each.category is outsan.OutsanWarning for each in caught) == 1
 
 
-def prompts_on_the_left(examples):
-    rows = {name: [each[name].flip(0) for each in examples] for name in ("input_ids", "attention_mask")}
-    return {name: pad_sequence(values, True).flip(1) for name, values in rows.items()}
+def test_labels_that_the_trainer_does_not_know_of():
+    trainer = make_trainer(llama())
+    trainer.label_names = []  # As for a PEFT model, up to 4.48.
+    with pytest.warns(outsan.OutsanWarning, match=r"no loss.*label_names=\['labels'\]"):
+        assert "loss" not in outsan.predict(trainer)[0]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"num_beams": 3, "num_return_sequences": 2}], ids=["greedy", "beams"]
-)
-@pytest.mark.parametrize("kind", ["decoder", "seq2seq"])
-def test_generation(kind, options):
-    model, collator = (llama(), prompts_on_the_left) if kind == "decoder" else (models.t5(), collate)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.normal_(0, 0.5, generator=torch.Generator().manual_seed(weight.numel()))
-    options = options | {"max_new_tokens": 6, "eos_token_id": list(range(1, 32, 3)), "pad_token_id": 0}
-    options |= {"return_dict_in_generate": True, "output_scores": True}
-    args = {"predict_with_generate": True, "per_device_eval_batch_size": 3}
-    trainer = make_trainer(model, cls=transformers.Seq2SeqTrainer, args=args, data_collator=collator)
-    direct = [model.generate(each["input_ids"][None], **options) for each in texts()]
-    assert len({len(each.scores) for each in direct}) > 1 or "num_beams" in options
+def exchanges_for(examples):
+    def counted(*args, **kwargs):
+        calls.append(args)
+        return all_gather(*args, **kwargs)
 
-    assert_close(
-        outsan.predict(trainer, **options).column("sequences"), [each.sequences.squeeze(0) for each in direct]
-    )
-    found = outsan.predict(trainer, keep="scores", **options)
-    assert_close(found.column("scores"), [torch.stack(each.scores, 1).squeeze(0) for each in direct])
-    if kind == "seq2seq":
-        assert_close(found.column("labels"), [each["labels"] for each in texts()])
-        assert_close(found.column("loss"), [alone(model, each).loss for each in texts()])
+    calls, all_gather = [], dist.all_gather
+    dist.all_gather = counted
+    try:
+        outsan.predict(make_trainer(llama(), texts([3, 5, 4, 6] * (examples // 4))), keep=())
+    finally:
+        dist.all_gather = all_gather
+    return len(calls)
+
+
+@pytest.mark.newest
+def test_one_exchange_per_step():
+    few, many = (run_on_ranks(2, exchanges_for, examples)[0] for examples in (8, 48))
+    assert many - few == 10

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from outsan.collect.record import dataset_positions
 from outsan.errors import OutsanTypeError, OutsanValueError
+from outsan.predictions.fingerprint import digest
 from outsan.training.loader import fetch
 from outsan.training.step import main_input
 
@@ -39,6 +41,38 @@ def _collate(collator: Callable[[Any], Any], hidden: set[str], examples: Any) ->
     return collator(examples)
 
 
+def _collate_with_sizes(collate: Callable[[Any], Any], examples: Any) -> tuple[Any, list[int]]:
+    sizes = list(map(_size, examples))  # First, since a collator may pad the examples in place.
+    return collate(examples), sizes
+
+
+def _size(value: Any) -> int:
+    """A number that is smaller for an example that needs more padding."""
+    if isinstance(value, Mapping):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple | str | bytes):
+        return len(value)
+    shape = getattr(value, "shape", getattr(value, "size", None))  # The second is an image's.
+    return math.prod(shape) if isinstance(shape, tuple) else 0
+
+
+class Round(NamedTuple):
+    """The examples of one step.
+
+    Attributes:
+        batches: The positions of every shard's batch. They all have one size, since a trainer's step may
+            gather. A filler's position `p` is `~p`.
+        inputs: This shard's batch.
+        sizes: How large each of its examples was before padding.
+        identity: Equal on ranks that have read the same examples.
+    """
+
+    batches: list[list[int]]
+    inputs: Any
+    sizes: list[int]
+    identity: object
+
+
 class Examples:
     """The examples of a dataset, as the trainer's own dataloader would collate them."""
 
@@ -46,7 +80,7 @@ class Examples:
         self._args, self._columns, self._dataset = trainer.args, columns, dataset
         loader = trainer.get_test_dataloader(dataset)
         self._collator = loader.collate_fn
-        # Of a stream, only the examples of the current step are at hand, by position.
+        # Of a stream, only the examples of the current step and of the next are at hand, by position.
         self._window: dict[int, Any] = {}
         self._inputs: Any = loader.dataset if is_indexable(dataset) else self._window
         self._raw = dataset if is_indexable(dataset) else self._window
@@ -63,20 +97,20 @@ class Examples:
         inputs = {*trainer._signature_columns, main_input(trainer), "attention_mask"}
         self._hidden = wanted - inputs
 
-    def rounds(self, wanted: Sequence[int], shard: int, shards: int) -> Iterator[tuple[list[list[int]], Any]]:
-        """For each step, the positions of every shard's batch, and this shard's inputs.
-
-        They all have one size, since a trainer's step may gather. A filler's position `p` is `~p`.
-        """
+    def rounds(self, wanted: Sequence[int], shard: int, shards: int) -> Iterator[Round]:
         size = self._args.eval_batch_size * shards
         if self._inputs is self._window:
             stream = enumerate(self._dataset)
-            while examples := dict(islice(stream, size)):
+            examples: dict[int, Any] = {}
+            while latest := dict(islice(stream, size)):
                 self._window.clear()
-                self._window.update(examples)
-                self._check(min(examples))
-                batches = _deal(list(examples), shards)
-                yield batches, self.collate(batches[shard])
+                self._window.update(examples | latest)
+                examples, first, last = latest, min(latest), max(latest)
+                self._check(first)
+                identity = (last, digest([latest[first], latest[last]]) if shards > 1 else None)
+                batches = _deal(list(latest), shards)
+                own = fetch(self._window, dataset_positions(batches[shard]))
+                yield Round(batches, *self._with_sizes()(own), identity)
         elif wanted:
             self._check(wanted[0])
             steps = range(0, len(wanted), size)
@@ -84,15 +118,21 @@ class Examples:
             loader = DataLoader(
                 self._inputs,
                 batch_sampler=list(own),
-                collate_fn=partial(_collate, self._collator, self._hidden),
+                collate_fn=self._with_sizes(),
                 num_workers=self._args.dataloader_num_workers,
                 generator=torch.Generator(),  # Or it would draw a seed from the program's generator.
             )
-            for start, inputs in zip(steps, loader, strict=True):
-                yield _deal(wanted[start : start + size], shards), inputs
+            for start, (inputs, sizes) in zip(steps, loader, strict=True):
+                yield Round(_deal(wanted[start : start + size], shards), inputs, sizes, len(self._inputs))
 
     def collate(self, positions: Sequence[int]) -> Any:
         return _collate(self._collator, self._hidden, fetch(self._inputs, dataset_positions(positions)))
+
+    def sizes(self, positions: Sequence[int]) -> list[int]:
+        return list(map(_size, fetch(self._inputs, positions)))
+
+    def _with_sizes(self) -> Callable[[Any], tuple[Any, list[int]]]:
+        return partial(_collate_with_sizes, partial(_collate, self._collator, self._hidden))
 
     def columns(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         """The requested columns of some examples. One that an example does not have is left out."""

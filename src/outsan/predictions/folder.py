@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -74,7 +75,9 @@ class Folder:
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            names = {path.name for path in self.path.iterdir()} - {_LOCK, _UNFINISHED}
+            names = {
+                path.name for path in self.path.iterdir() if not path.name.startswith((_LOCK, _UNFINISHED))
+            }
             started = _MANIFEST in names and self.manifest()
             ours = {_MANIFEST, *filter(_SHARD.fullmatch, names)} if started else set()
             if foreign := sorted(name for name in names - ours if not _HARMLESS.fullmatch(name)):
@@ -94,17 +97,13 @@ class Folder:
             raise FolderError(
                 f"Cannot write to {self.path}: {error.strerror}. Pass a writable folder."
             ) from None
-
-        def release() -> None:
-            shutil.rmtree(self.path / _UNFINISHED, ignore_errors=True)
-            lock.release()
-
-        return release
+        return lock.release
 
     def start(self, examples: int, made_from: Mapping[str, Any]) -> None:
         """Write the manifest, or make sure that the one there is for the same run."""
         manifest = json.loads(json.dumps({"format": FORMAT, "examples": examples, "made_from": made_from}))
-        shutil.rmtree(self.path / _UNFINISHED, ignore_errors=True)
+        for left_by_a_kill in self.path.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
         if not (self.path / _MANIFEST).exists():
             self._write(_MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2) + "\n"))
         stored = self.manifest()["made_from"]
@@ -129,13 +128,13 @@ class Folder:
     def _write(self, name: str, write: Callable[[Path], object]) -> None:
         from safetensors import SafetensorError
 
-        unfinished = self.path / _UNFINISHED / name
         try:
-            unfinished.parent.mkdir(exist_ok=True)
-            write(unfinished)
-            with unfinished.open("r+b") as file:
-                os.fsync(file.fileno())
-            unfinished.rename(self.path / name)
+            # A folder per file, since safetensors makes a temporary file of its own, and ranks end apart.
+            with tempfile.TemporaryDirectory(prefix=f"{_UNFINISHED}-", dir=self.path) as folder:
+                write(unfinished := Path(folder, name))
+                with unfinished.open("r+b") as file:
+                    os.fsync(file.fileno())
+                unfinished.rename(self.path / name)
         except (SafetensorError, OSError) as error:
             raise FolderError(
                 f"Cannot write {name} to {self.path}: {error}. What is stored there is intact: free some "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +32,20 @@ def masks(inputs: Mapping[str, Any], encoder_decoder: bool) -> dict[str, Tensor]
     return {axis: mask for axis, mask in found.items() if isinstance(mask, Tensor) and mask.ndim == 2}
 
 
+def along(inputs: Mapping[str, Any], axis: str, encoder_decoder: bool) -> dict[str, Tensor]:
+    """The inputs that are as long as the mask of `axis`."""
+    mask = masks(inputs, encoder_decoder).get(axis)
+    return {
+        name: value
+        for name, value in inputs.items()
+        if mask is not None
+        and isinstance(value, Tensor)
+        and value.shape[:2] == mask.shape
+        and value.ndim <= 3
+        if (encoder_decoder and ("label" in name or name.startswith("decoder_"))) == (axis == "target")
+    }
+
+
 def spans(mask: Tensor) -> list[Span]:
     real, length = mask.cpu() != 0, mask.shape[1]
     left, right = ((side.cumsum(1) == 0).sum(1).tolist() for side in (real, real.flip(1)))
@@ -52,6 +65,13 @@ class Rule(NamedTuple):
     shape: tuple[int, ...]
     follows: dict[int, tuple[str, int]]
     irregular: bool
+
+    def having_seen(self, shape: tuple[int, ...], axis: str, length: int, new_length: int) -> Rule:
+        """The rule, given that the value had `shape` when `axis` went from `length` to `new_length`."""
+        changes = [new - old for new, old in zip(shape, self.shape, strict=False)]
+        following = [dim for dim, grown in enumerate(changes) if grown == new_length - length != 0]
+        follows = self.follows | {dim: (axis, self.shape[dim] - length) for dim in following}
+        return Rule(self.shape, follows, self.irregular or len(following) < sum(map(bool, changes)))
 
     def explains(self, tensor: Tensor, own: Mapping[str, Span]) -> bool:
         """Whether it is known where the padding of this tensor is."""
@@ -83,61 +103,56 @@ class Rule(NamedTuple):
 
 
 def measure(
-    collate: Callable[[], Any],
-    probe: Callable[[Callable[[], Any]], tuple[dict[str, int], Shapes]],
-    encoder_decoder: bool,
-    on_the_left: bool,
-    warn: Callable[..., None],
-) -> dict[Keys, Rule]:
-    """Run one example as it is, and then with each axis made longer or shorter.
+    alone: tuple[dict[str, int], Shapes],
+    probe: Callable[[Resize], tuple[dict[str, int], Shapes]],
+    widths: Mapping[str, int],
+) -> tuple[dict[Keys, Rule], dict[str, str]]:
+    """The rules of one example's values, from running it with each axis made longer or shorter.
 
     Args:
-        collate: Gives the batch of that example alone.
-        probe: Runs the batch that a function gives, and returns the lengths of its axes and its shapes.
-        on_the_left: Pad the input there, as a decoder needs in order to generate.
+        alone: The lengths of the example's axes, and its shapes.
+        probe: Gives the same for the example resized.
+        widths: Lengths of the axes that the model is known to take.
+
+    Returns:
+        The rules, and the error for each axis that could not be resized.
     """
-    lengths, shapes = probe(collate)
+    lengths, shapes = alone
     rules = {keys: Rule(shape, {}, False) for keys, shape in shapes.items()}
+    failures: dict[str, str] = {}
     for axis, length in lengths.items():
-        step, failure = length // 4 + 1, ""
+        step = length // 4 + 1
         # Longer may exceed the model's positions, and shorter may lose an end token. Labels may have this
         # length by chance.
-        for change, with_labels in ((step, True), (-step, True), (step, False)):
-            resize = partial(_resized, collate, axis, change, with_labels, encoder_decoder, on_the_left)
+        changes = (step, -step) if length + step <= widths.get(axis, 0) else (-step, step)
+        resizes = (Resize(axis, change, labels) for labels in (True, False) for change in changes)
+        for resize in (each for each in resizes if length + each.change > 0):
             try:
                 new_lengths, new_shapes = probe(resize)
-                break
             except Exception as error:
-                failure = failure or f"{type(error).__name__}: {error}"
-        else:
-            warn("unmeasured padding", error=failure)
-            continue
-        for keys, rule in rules.items():
-            changes = [new - old for new, old in zip(new_shapes.get(keys, ()), rule.shape, strict=False)]
-            following = [dim for dim, grown in enumerate(changes) if grown == new_lengths[axis] - length != 0]
-            follows = rule.follows | {dim: (axis, rule.shape[dim] - length) for dim in following}
-            rules[keys] = Rule(
-                rule.shape, follows, rule.irregular or len(following) < sum(map(bool, changes))
-            )
-    return rules
+                failures.setdefault(axis, f"{type(error).__name__}: {error}")
+                continue
+            failures.pop(axis, None)
+            for keys, rule in rules.items():
+                rules[keys] = rule.having_seen(new_shapes.get(keys, ()), axis, length, new_lengths[axis])
+            break
+    return rules, failures
 
 
-def _resized(
-    collate: Callable[[], Any],
-    axis: str,
-    change: int,
-    with_labels: bool,
-    encoder_decoder: bool,
-    on_the_left: bool,
-) -> dict[str, Any]:
-    inputs = dict(collate())
-    length = masks(inputs, encoder_decoder)[axis].shape[1]
-    for name, value in inputs.items():
-        is_label = "label" in name
-        is_target = encoder_decoder and (is_label or name.startswith("decoder_"))
-        fits = isinstance(value, Tensor) and value.shape[1:2] == (length,) and value.ndim <= 3
-        if fits and is_target == (axis == "target") and (with_labels or not is_label):
-            more = value.new_full((len(value), max(change, 0), *value.shape[2:]), IGNORED if is_label else 0)
-            value = value[:, : length + change]
-            inputs[name] = torch.cat([more, value] if on_the_left and axis == "input" else [value, more], 1)
-    return inputs
+class Resize(NamedTuple):
+    """A change to the length of one axis of a batch."""
+
+    axis: str
+    change: int
+    with_labels: bool
+
+    def apply(self, inputs: Mapping[str, Any], encoder_decoder: bool, on_the_left: bool) -> dict[str, Any]:
+        """With `on_the_left`, the input is padded there, as a decoder needs in order to generate."""
+        resized = dict(inputs)
+        for name, value in along(inputs, self.axis, encoder_decoder).items():
+            if self.with_labels or "label" not in name:
+                rows, length, *rest = value.shape
+                more = value.new_full((rows, max(self.change, 0), *rest), IGNORED if "label" in name else 0)
+                parts = [value[:, : length + self.change], more]
+                resized[name] = torch.cat(parts[::-1] if on_the_left else parts, 1)
+        return resized

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from outsan import paths
 from outsan.collect.ranks import Ranks
-from outsan.errors import OutsanError, OutsanTypeError, OutsanValueError
+from outsan.errors import FolderError, OutsanTypeError, OutsanValueError, OutsanWarning
 from outsan.paths import Paths
-from outsan.predictions import fingerprint, preparation
+from outsan.predictions import fingerprint, preparation, resuming
 from outsan.predictions.examples import Examples, is_indexable, parse_columns
 from outsan.predictions.folder import Folder
+from outsan.predictions.lockstep import Lockstep
+from outsan.predictions.predictor import Predictor
 from outsan.predictions.result import Predictions, missing_positions
 from outsan.predictions.shards import encode
-from outsan.predictions.splitting import Splitter
 from outsan.predictions.steps import OptionalLoss, PredictingRunner
 from outsan.predictions.writing import InMemory, Writer
 from outsan.training.loader import ranks_per_batch
@@ -36,7 +37,7 @@ def predict(
     folder: str | os.PathLike[str] | None = None,
     **generate_kwargs: Any,
 ) -> Predictions:
-    """Run every example of a dataset, and give each one's values without padding, with its own loss.
+    """Run every example of a dataset, and give each the values that it has alone, with its own loss.
 
     The trainer need not be patched, and is left as it was. Every rank must call this.
 
@@ -46,7 +47,8 @@ def predict(
         keep: The path or paths in the model's output to keep. By default `logits`, or `sequences` when the
             trainer generates. With `()`, only the loss, the labels and the columns are kept.
         columns: The dataset's columns to keep, text included, or a dict from new name to column.
-        folder: Store the predictions there as they are made. A later call runs only the missing examples.
+        folder: Store the predictions there as they are made. A later call runs the missing examples, and
+            a few stored ones to confirm that they come out the same.
         **generate_kwargs: Passed to `generate`, if the trainer has `predict_with_generate=True`.
 
     Raises:
@@ -97,18 +99,32 @@ class _Run:
         trainer, ranks = self._trainer, self._ranks
         model = preparation.prepare_model(trainer, overrides)
         examples = ranks.run(partial(Examples, trainer, self._dataset, self._columns))
+        generation = self._generation if self._paths else None
+        new_predictor = partial(Predictor, self._runner(model, overrides), examples, generation)
         total = len(self._dataset) if is_indexable(self._dataset) else None
         if folder is None:
             memory = InMemory()
-            self._run(model, examples, range(total or 0), total, Writer(memory.write), overrides)
+            overrides.on_exit((writer := Writer(memory.write)).stop)
+            self._run(new_predictor(), examples, range(total or 0), total, writer)
             return memory.result(ranks)
         manifest, missing = self._open(folder, overrides)
-        writer = Writer(partial(folder.write, manifest))
+        if stored := sorted(set(range(len(self._dataset))).difference(missing)):
+            with ranks.sharing_errors():
+                sample = resuming.sample(stored, examples)
+            sample = ranks.all_gather(sample, "is checking the folder")[0]
+            # A path of `keep` may be there for some batches only.
+            resuming.require_same_values(folder, sample, new_predictor(), [*self._columns, *self._paths])
+        overrides.on_exit((writer := Writer(partial(folder.write, manifest))).stop)
         try:
-            self._run(model, examples, missing, total, writer, overrides)
-        except BaseException:
-            with suppress(OutsanError):  # The first error says more.
-                writer.flush()
+            self._run(new_predictor(), examples, missing, total, writer)
+        except BaseException as first:
+            try:
+                writer.finish()
+            except Exception as error:
+                if not isinstance(first, FolderError):
+                    warnings.warn(
+                        f"{error} This followed a {type(first).__name__}.", OutsanWarning, stacklevel=2
+                    )
             raise
         return ranks.run(partial(Predictions.load, folder.path))
 
@@ -137,20 +153,18 @@ class _Run:
 
     def _run(
         self,
-        model: Any,
+        predictor: Predictor,
         examples: Examples,
         wanted: Sequence[int],
         total: int | None,
         writer: Writer,
-        overrides: Overrides,
     ) -> None:
         from tqdm.auto import tqdm  # type: ignore[import-untyped]  # transformers requires it.
 
         trainer, ranks = self._trainer, self._ranks
-        splitter = Splitter(self._runner(model, overrides), examples, self._generation)
         sharing = ranks_per_batch(trainer.accelerator)
         shard, stores = ranks.rank // sharing, ranks.rank % sharing == 0
-        rounds = examples.rounds(wanted, shard, ranks.size // sharing)
+        lockstep = Lockstep(ranks, examples.rounds(wanted, shard, ranks.size // sharing))
 
         def store(positions: list[int], values: list[dict[str, Any]]) -> None:
             self._require_free({name for example in values for name in example})
@@ -167,16 +181,16 @@ class _Run:
         with tqdm(
             total=total, initial=(total or 0) - len(wanted), unit="example", disable=hidden
         ) as progress:
-            while current := ranks.run(partial(next, rounds, None)):
-                batches, inputs = current
-                values = splitter.step(batches[shard], inputs)
-                with ranks.sharing_errors():
-                    store(batches[shard], values)
-                progress.set_postfix_str("one at a time" if splitter.one_by_one else "", refresh=False)
+            for batches, inputs, sizes, _ in lockstep:
+                values = predictor.step(batches[shard], inputs, sizes, lockstep)
+                lockstep.attempt(partial(store, batches[shard], values))
+                progress.set_postfix_str("one at a time" if predictor.one_by_one else "", refresh=False)
                 progress.update(sum(position >= 0 for batch in batches for position in batch))
-        ranks.run(writer.flush)
-        if splitter.absent and len(wanted) == (total or 0):  # When resuming, an earlier run may have seen it.
-            raise OutsanValueError(f"{next(iter(splitter.absent.values()))} No batch had it.")
+        ranks.run(writer.finish)
+        if predictor.absent and len(wanted) == (
+            total or 0
+        ):  # When resuming, an earlier run may have seen it.
+            raise OutsanValueError(f"{next(iter(predictor.absent.values()))} No batch had it.")
 
     def _runner(self, model: Any, overrides: Overrides) -> PredictingRunner:
         trainer = self._trainer

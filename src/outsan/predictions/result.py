@@ -15,7 +15,7 @@ from outsan.collect.dtypes import NUMPY_FLOATS
 from outsan.errors import MissingExampleError, OutsanIndexError, OutsanKeyError, OutsanTypeError
 from outsan.plain.tree import map_leaves
 from outsan.predictions.folder import Folder
-from outsan.predictions.shards import Shard
+from outsan.predictions.shards import Shard, copied
 
 # Neighbouring examples lie in the shards of several ranks, so a few shards stay open.
 _OPEN_SHARDS = 4
@@ -77,7 +77,7 @@ class Predictions:
         shard = self._shard(number)
         example = {name: shard.value(structure, row) for name, structure in shard.structure(row).items()}
         # A view would keep its whole shard alive, and `torch.save` would write all of that.
-        return dict(map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, example))
+        return dict(copied(example))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))

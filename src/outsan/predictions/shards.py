@@ -1,6 +1,6 @@
 """The layout of a shard: some examples as a few flat tensors, with JSON that says how to put them together.
 
-docs/predictions.md specifies the format. Examples in memory are kept the same way.
+docs/formats.md specifies the format. Examples in memory are kept the same way.
 """
 
 from __future__ import annotations
@@ -13,13 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsan.collect.memory import prefer_huge_pages
 from outsan.errors import UnsupportedValueError
 from outsan.plain.sanitize import sanitize
-from outsan.plain.tree import entries, leaves
+from outsan.plain.tree import Plain, entries, leaves, map_leaves
 
 POSITIONS = "positions"
 STRUCTURES = "structures"
 _KINDS = {"tuple": tuple, "list": list}
+
+
+def copied(values: Plain) -> Plain:
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, values)
 
 
 class Encoded(NamedTuple):
@@ -31,7 +36,7 @@ class Encoded(NamedTuple):
 
     def copy(self) -> Encoded:
         """The same with tensors of its own. A view keeps its batch alive, and a model may reuse that."""
-        return self._replace(tensors={name: tensor.clone() for name, tensor in self.tensors.items()})
+        return self._replace(tensors=copied(self.tensors))
 
 
 def encode(position: int, example: Mapping[str, Any]) -> Encoded:
@@ -45,7 +50,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Tensor]) -> dict[str, Any]
         parts = {str(key): _encode(child, f"{name}/{key}", tensors) for key, child in entries(value)}
         return {type(value).__name__: parts if type(value) is dict else list(parts.values())}
     if _is_array(value):
-        kind, tensor = "tensor", sanitize(value, device="cpu", copy=False)
+        kind, tensor = "tensor", sanitize(value, device="cpu", copy=False).detach()
     else:
         try:
             text = json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
@@ -77,7 +82,8 @@ def pack(examples: Sequence[Encoded]) -> tuple[dict[str, Tensor], str]:
     for name in {name: 0 for example in examples for name in example.tensors}:
         column = [example.tensors.get(name) for example in examples]
         present = [tensor for tensor in column if tensor is not None]
-        flat = torch.cat([tensor.reshape(-1) for tensor in present])
+        flat = prefer_huge_pages(present[0].new_empty(sum(tensor.numel() for tensor in present)))
+        torch.cat([tensor.reshape(-1) for tensor in present], out=flat)
         if len(present) == len(column) and len({tensor.shape for tensor in present}) == 1:
             shard[name] = flat.view(len(column), *present[0].shape)
         else:

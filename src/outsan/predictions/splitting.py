@@ -1,134 +1,138 @@
-"""Runs one batch on each rank, and takes its values apart by example."""
+"""Takes the values of a batch apart by example, and measures what it needs to know for that."""
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from outsan.collect.plan import Split
-from outsan.collect.record import BatchRecord, Layout, dataset_positions, flatten
+from outsan.collect.record import BatchRecord
 from outsan.errors import OutsanValueError
 from outsan.paths import Keys, dotted
-from outsan.plain.tree import CONTAINERS, Plain, entries, nodes, refill
+from outsan.plain.tree import CONTAINERS, Plain, entries, leaves, nodes, refill
 from outsan.predictions import padding
-from outsan.predictions.examples import Examples
-from outsan.predictions.generated import PER_TOKEN, Generated
+from outsan.predictions.agreement import Example
+from outsan.predictions.generated import PER_TOKEN, Generated, Generation, is_by_step
 from outsan.predictions.padding import Rule
-from outsan.predictions.steps import KeepingStep
-from outsan.training import cleaning
+from outsan.predictions.probes import Probes
+from outsan.predictions.steps import Output, PredictingRunner
 from outsan.training.measuring import CONFIRMED, Measurements
-from outsan.training.runner import Batch, Runner
+
+_UNKNOWN = Rule((), {}, True)
 
 
 class Splitter:
-    """Remembers, from batch to batch, what has been measured.
+    """Remembers, from batch to batch, what has been measured. Every rank must measure the same records."""
 
-    Attributes:
-        one_by_one: The padding of some value cannot be located, so examples are now run alone.
-        absent: The paths of `keep` that no batch has had so far, each with the reason.
-    """
-
-    def __init__(self, runner: Runner, examples: Examples, generation: Mapping[str, Any] | None) -> None:
-        self._runner, self._examples, self._generation = runner, examples, generation
-        self._encoder_decoder = getattr(
-            getattr(runner.trainer.model, "config", None), "is_encoder_decoder", False
+    def __init__(
+        self, probes: Probes, runner: PredictingRunner, generation: Mapping[str, Any] | None
+    ) -> None:
+        self._probes, self._runner, self._ranks = probes, runner, runner.ranks
+        self._generation = None if generation is None else Generation(runner.trainer, generation)
+        # What it would warn of is about joining, or comes to an error or a check here.
+        self._measurements = Measurements(
+            self._probe, lambda *_, **__: None, declared=False, generating=generation is not None
         )
-        generating = generation is not None
-        self._measurements = Measurements(self._probe, self._warn, declared=False, generating=generating)
         self._splits: dict[Keys, Split | None] = {}
         self._rules: dict[Keys, Rule] = {}
         self._known: set[Keys] = set()
-        self._steps = self._run = 0
-        self._by_path = self.one_by_one = False
-        self.absent: dict[str, str] | None = None
+        self._confirmed = 0
 
-    def step(self, positions: list[int], inputs: Any) -> list[dict[str, Any]]:
-        """The values of each example of this rank's batch. Every rank must call this, with as many."""
-        found = None if self.one_by_one and len(positions) > 1 else self._step(positions, lambda: inputs)
-        if found is None:
-            self.one_by_one = True
-            singles = (self._step([at], partial(self._examples.collate, [at])) for at in positions)
-            found = [example for single in singles for example in single or ()]
-        return found
+    def measurable(self, output: Output) -> dict[str, Plain]:
+        """The values whose structure is the same from batch to batch. The others are only run alone."""
+        if output.tokens is None or not output.by_path:
+            return output.values
+        kept = {path: value for path, value in output.values["predictions"].items() if not is_by_step(path)}
+        return output.values | {"predictions": kept}
 
-    def _step(self, positions: list[int], collate: Callable[[], Any]) -> list[dict[str, Any]] | None:
-        ranks = self._runner.ranks
-        with ranks.sharing_errors():
-            batch = self._runner.run(self._runner.trainer._prepare_input(collate()))
-            step, values = cast(KeepingStep, batch.step), self._values(batch)
-            skeleton, tensors = flatten(values)
-        self._by_path, real = step.by_path, array("q", dataset_positions(positions))
-        record = BatchRecord(Layout.of(skeleton, tensors, len(real)), real, self._steps, 1, ranks.rank)
-        statuses = ranks.all_gather((record, batch.lists, step.absent), "is taking a step")
-        records, lists, absent = zip(*statuses, strict=True)
-        for own, missing in zip(lists, absent, strict=True):
-            self._measurements.lists |= own
-            self.absent = {
-                path: why for path, why in missing.items() if self.absent is None or path in self.absent
-            }
-        self._measure(list(records))
-        self._steps, self._run = self._steps + 1, self._run + len(positions)
-        with ranks.sharing_errors():
-            found = list(self._take_apart(batch, values, len(positions)))
-        return (
-            found if all(ranks.all_gather(len(found) == len(positions), "is taking a batch apart")) else None
-        )
+    def knows(self, record: BatchRecord) -> bool:
+        return self._known.issuperset(self._slots(record.layout.skeleton))
 
-    def _values(self, batch: Batch) -> dict[str, Plain]:
-        """The predictions, and the labels as the collator made them: a step that generates pads its own."""
-        trainer, options = self._runner.trainer, self._runner.options
-        labels = {name: batch.inputs.get(name) for name in trainer.label_names or ["labels"]}
-        labels = {
-            name: cleaning.convertible(value, ("label_ids",), options) for name, value in labels.items()
-        }
-        labels = {name: value for name, value in labels.items() if value is not None}
-        return {"predictions": batch.values.get("predictions", {}), "labels": labels}
+    def has_to_measure(self, records: list[BatchRecord]) -> bool:
+        layouts = (record.layout for record in records if record.layout.examples != 1)
+        several_rows = (spec.shape[:1] != (each.examples,) for each in layouts for spec in each.specs)
+        return not all(map(self.knows, records)) or (self._confirmed < CONFIRMED and any(several_rows))
+
+    def measure(self, records: list[BatchRecord], lists: list[dict[Keys, bool]]) -> list[int]:
+        """Measure what is new in these batches. Return the positions of the examples used for padding."""
+        for each in lists:
+            self._measurements.lists |= each
+        if self.has_to_measure(records):
+            self._splits |= self._measurements.splits(records, divide_all=True)
+            self._confirmed += records[0].layout.examples or 0
+        return [self._measure_padding(record) for record in records if not self.knows(record)]
+
+    def unclear_ending(self, output: Output, positions: list[int]) -> tuple[int, int] | None:
+        """The arguments for `measure_ending`, if this batch needs it."""
+        if self._generation is None or output.tokens is None:
+            return None
+        slot = self._generation.unclear_ending(output.tokens, output.examples)
+        return None if slot is None else (positions[slot], output.tokens.shape[1])
+
+    def measure_ending(self, position: int, width: int) -> bool:
+        """Find out whether `generate` drops the end token, and return whether that has worked."""
+        tokens = self._probes.of([position]).tokens
+        if self._generation is None or tokens is None:
+            return False
+        self._generation.drops_end = self._agreed(self._generation.ending_of(tokens, width))
+        return self._generation.drops_end is not None
+
+    def follows_input(self, output: Output) -> bool:
+        """Whether every prediction has an entry per position of the input."""
+        predictions = nodes(output.values["predictions"], ("predictions",))
+        rules = (self._rules.get(keys, _UNKNOWN) for keys, node in predictions if isinstance(node, Tensor))
+        return all(any(axis == "input" for axis, _ in rule.follows.values()) for rule in rules)
+
+    def split(self, output: Output) -> list[Example] | None:
+        """The values of each example. None if the examples have to be run alone."""
+        found = list(self._take_apart(output))
+        return found if len(found) == output.examples else None
+
+    def _agreed(self, value: Any) -> Any:
+        return self._ranks.all_gather(value, "is measuring")[0]
 
     def _probe(self, record: BatchRecord, slots: Sequence[int], read: Callable[[Plain], Any]) -> Any:
-        collate = partial(self._examples.collate, [(record.positions or ())[slot] for slot in slots])
-        return self._runner.probe(collate, lambda batch: read(self._values(batch)))
+        output = self._probes.of([(record.positions or ())[slot] for slot in slots])
+        return self._agreed(read(self.measurable(output)))
 
-    def _warn(self, topic: str, keys: Keys = (), **details: object) -> None:
-        if topic == "unmeasured rows":  # The others are about joining, or come to an error here.
-            self._runner.options.warn(topic, (self._name(keys),), **details)
+    def _measure_padding(self, record: BatchRecord) -> int:
+        collate, encoder_decoder = self._probes.collate, self._runner.encoder_decoder
 
-    def _measure(self, records: list[BatchRecord]) -> None:
-        """Measure what is new in these batches. Every rank sees all records, and so runs the same probes."""
-        new = [
-            record for record in records if not self._known.issuperset(self._slots(record.layout.skeleton))
-        ]
-        if new or self._run < CONFIRMED:
-            self._splits |= self._measurements.splits(records, divide_all=True)
-        for record in new:
-            if not self._known.issuperset(slots := self._slots(record.layout.skeleton)):
-                self._known.update(slots)
-                self._rules = self._measure_padding(record) | self._rules
+        def choose() -> tuple[int, dict[str, int]]:
+            """The smallest example differs most from its batch, which shows padding that no mask marks."""
+            sizes, widths = {}, {"input": 0, "target": 0}
+            for position in record.positions or ():
+                inputs = dict(collate([position]))
+                sizes[position] = sum(each.numel() for each in leaves(inputs) if isinstance(each, Tensor))
+                for axis, mask in padding.masks(inputs, encoder_decoder).items():
+                    widths[axis] = max(widths[axis], mask.shape[1])
+            return min(sizes, key=sizes.__getitem__), widths
 
-    def _measure_padding(self, record: BatchRecord) -> dict[Keys, Rule]:
-        def size(position: int) -> int:
-            return sum(
-                value.numel()
-                for value in self._examples.collate([position]).values()
-                if torch.is_tensor(value)
+        def read(output: Output) -> Any:
+            rows = nodes(self._rows(self.measurable(output), (), 0, 1, output.by_path))
+            shapes = {keys: tuple(node.shape) for keys, node in rows if isinstance(node, Tensor)}
+            return self._agreed(({axis: span.length for axis, [span] in output.spans.items()}, shapes))
+
+        def resized(resize: padding.Resize) -> Any:
+            on_the_left = self._generation is not None and not encoder_decoder
+            return read(
+                self._probes.made_up(lambda: resize.apply(collate([smallest]), encoder_decoder, on_the_left))
             )
 
-        def read(batch: Batch) -> tuple[dict[str, int], padding.Shapes]:
-            lengths = {axis: mask.shape[1] for axis, mask in self._masks(batch, 1).items()}
-            tensors = nodes(self._rows(self._values(batch), (), 0, 1))
-            return lengths, {keys: tuple(node.shape) for keys, node in tensors if isinstance(node, Tensor)}
-
-        # The smallest example differs most from its batch, which shows any padding that no mask marks.
-        with self._runner.ranks.sharing_errors():
-            smallest = min(record.positions or (), key=size)
-        smallest = self._runner.ranks.all_gather(smallest, "is measuring")[0]
-        on_the_left = self._generation is not None and not self._encoder_decoder
-        probe, collate = partial(self._runner.probe, read=read), partial(self._examples.collate, [smallest])
-        return padding.measure(collate, probe, self._encoder_decoder, on_the_left, self._runner.options.warn)
+        with self._ranks.sharing_errors():
+            chosen = self._runner.aside(choose)
+        smallest, widths = self._agreed(chosen)
+        alone = self._probes.of([smallest])
+        rules, failures = padding.measure(read(alone), resized, widths)
+        for axis, error in failures.items():
+            # Padding from the collator is no matter: a value that has any is not explained, and is run alone.
+            if any(span.left or span.right for span in alone.spans[axis]):
+                self._runner.options.warn("unmeasured padding", error=error)
+        self._known.update(self._slots(record.layout.skeleton))
+        self._rules = rules | self._rules
+        return int(smallest)
 
     def _slots(self, tree: Plain) -> list[Keys]:
         """The keys of the per-example lists in `tree`, and of the leaves outside those."""
@@ -139,15 +143,13 @@ class Splitter:
             if self._measurements.is_listed(keys) or type(node) not in CONTAINERS
         ]
 
-    def _masks(self, batch: Batch, examples: int) -> dict[str, Tensor]:
-        found = padding.masks(batch.inputs, self._encoder_decoder)
-        return {axis: mask for axis, mask in found.items() if len(mask) == examples}
-
-    def _rows(self, node: Plain, keys: Keys, slot: int, examples: int) -> Plain:
+    def _rows(self, node: Plain, keys: Keys, slot: int, examples: int, by_path: bool) -> Plain:
         """One example's part of a batch. Each tensor still has its padding and its batch dimension."""
         split, is_list = self._splits.get(keys), self._measurements.lists.get(keys, False)
         if type(node) in CONTAINERS and not is_list:
-            parts = {key: self._rows(child, (*keys, key), slot, examples) for key, child in entries(node)}
+            parts = {
+                key: self._rows(child, (*keys, key), slot, examples, by_path) for key, child in entries(node)
+            }
             return parts if type(node) is dict else type(node)(parts.values())
         if is_list and len(node) == examples:
             return node[slot]
@@ -155,67 +157,60 @@ class Splitter:
             return node
         if is_list or split is None or not node.ndim or node.shape[split.dim] % (split.blocks * examples):
             found = f"{len(node)} entries" if is_list else f"the shape {list(node.shape)}"
+            name = dotted(keys[1:] if by_path or keys[0] == "labels" else keys)
             raise OutsanValueError(
-                f"{self._name(keys)!r} cannot be split by example: a batch of {examples} gives {found}. "
+                f"{name!r} cannot be split by example: a batch of {examples} gives {found}. "
                 "Leave it out of keep, give it one row per example, or set per_device_eval_batch_size=1."
             )
         each = node.shape[split.dim] // (split.blocks * examples)
         rows = node.unflatten(split.dim, (split.blocks, examples, each)).select(split.dim + 1, slot)
         return rows.flatten(split.dim, split.dim + 1)
 
-    def _take_apart(self, batch: Batch, values: Plain, examples: int) -> Iterator[dict[str, Any]]:
+    def _take_apart(self, output: Output) -> Iterator[Example]:
         """The values of each example. This ends early if the examples have to be run alone."""
-        terms = batch.terms
-        spans = {axis: padding.spans(mask) for axis, mask in self._masks(batch, examples).items()}
-        padded_on_the_left = any(span.left for span in spans.get("input", ()))
-        # `generate` makes its own position_ids, but the forward for the loss does not.
-        if (
-            padded_on_the_left
-            and "position_ids" not in batch.inputs
-            and (values["labels"] or not batch.step.generated)
-        ):
-            self._runner.options.warn("left padding")
+        examples, terms, generated = output.examples, output.terms, None
         if terms is not None and len(terms.sums) != examples > 1:
             return
-        generated = (
-            Generated(self._runner.trainer, self._generation, batch, examples)
-            if batch.step.generated
-            else None
-        )
+        if self._generation is not None and output.tokens is not None:
+            generated = Generated(self._generation, output, output.tokens)
         for slot in range(examples):
-            rows, own = self._rows(values, (), slot, examples), {axis: spans[axis][slot] for axis in spans}
-            cut = []
+            own = {axis: spans[slot] for axis, spans in output.spans.items()}
+            if generated and examples > 1 and not generated.is_as_alone(slot, own.get("input")):
+                return
+            rows, cut = self._rows(output.values, (), slot, examples, output.by_path), []
             for keys, tensor in nodes(rows):
                 if isinstance(tensor, Tensor):
-                    rule = self._rules.get(keys, Rule((), {}, True))
+                    rule = self._rules.get(keys, _UNKNOWN)
                     if generated and generated.decides(keys):
                         known, tensor = generated.cut(keys, tensor, slot, own.get("input"))
                     else:
-                        known, tensor = (
-                            self._measurements.is_listed(keys) or rule.explains(tensor, own),
-                            rule.cut(tensor, own),
-                        )
+                        known = self._measurements.is_listed(keys) or rule.explains(tensor, own)
+                        tensor = rule.cut(tensor, own)
                     if not known and examples > 1:
                         return
-                    cut.append(self._without_batch(keys, tensor, rule, keys in batch.stacked))
-            example = self._named(refill(rows, cut))
+                    cut.append(self._without_batch(keys, tensor, rule, output))
+            example = self._named(refill(rows, cut), output.by_path)
             if terms is not None:
-                total, count = (each.view(examples, -1)[slot].sum() for each in terms)
+                total, count = (each.view(examples, -1)[slot].sum() for each in (terms.sums, terms.counts))
                 example = {"loss": (total / count).float(), "label_count": count} | example
             yield example
 
-    def _without_batch(self, keys: Keys, tensor: Tensor, rule: Rule, stacked: bool) -> Plain:
-        if stacked and keys not in PER_TOKEN:
+    def _without_batch(self, keys: Keys, tensor: Tensor, rule: Rule, output: Output) -> Plain:
+        if keys in output.stacked and keys not in PER_TOKEN:
             return tuple(each.squeeze(0) for each in tensor.unbind(1))
+        if (
+            output.tokens is not None
+            and output.by_path
+            and keys[0] == "predictions"
+            and is_by_step(str(keys[1]))
+        ):
+            return tensor.squeeze(0)
         split = None if self._measurements.is_listed(keys) else self._splits.get(keys)
         return tensor if split is None or split.dim in rule.follows else tensor.squeeze(split.dim)
 
-    def _named(self, values: Plain) -> dict[str, Any]:
-        if self._by_path:
+    def _named(self, values: Plain, by_path: bool) -> Example:
+        if by_path:
             return dict(values["predictions"] | values["labels"])
         found = dict(nodes(values["predictions"], ("predictions",)))
         slots = self._slots({"predictions": values["predictions"]})
         return dict({dotted(keys): found[keys] for keys in slots} | values["labels"])
-
-    def _name(self, keys: Keys) -> str:
-        return dotted(keys[1:] if self._by_path or keys[0] == "labels" else keys)

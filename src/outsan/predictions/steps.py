@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
 from outsan.caches import CACHE_SPELLINGS
+from outsan.collect.memory import to_host
 from outsan.errors import OutsanValueError
+from outsan.paths import Keys
 from outsan.plain.nodes import unfold
 from outsan.plain.select import Selection
+from outsan.plain.tree import Plain, leaves, refill
+from outsan.predictions import padding
+from outsan.predictions.shards import copied
+from outsan.training import cleaning
 from outsan.training.exact_loss import ExactLoss, NoExactLoss, Terms
 from outsan.training.options import Options
 from outsan.training.runner import Runner
@@ -19,16 +25,19 @@ from outsan.training.step import Step
 
 
 class OptionalLoss(ExactLoss):
-    """Gives no terms where `patch` would raise."""
+    """Gives no terms, and warns with the reason, where `patch` would raise."""
 
     _confirmed = _given_up = False
 
     def confirm(self, loss: Tensor | None, output: Any, inputs: Mapping[str, Any]) -> Terms | None:
+        if loss is None and inputs.get("labels") is not None:
+            reason = "the trainer's step returns none. Pass label_names=['labels'] to TrainingArguments."
+            self._options.warn("no exact loss", examples="any example", reason=reason)
         try:
             terms = None if self._given_up else super().confirm(loss, output, inputs)
-        except NoExactLoss:
-            if self._confirmed:
-                self._options.warn("no exact loss")
+        except NoExactLoss as error:
+            examples = "some examples" if self._confirmed else "any example"
+            self._options.warn("no exact loss", examples=examples, reason=error)
             self._given_up = not self._confirmed
             return None
         self._confirmed |= terms is not None
@@ -74,8 +83,72 @@ class KeepingStep(Step):
         return declared or not difflib.get_close_matches(head, [str(name) for name in fields], cutoff=0.8)
 
 
+class Output(NamedTuple):
+    """What one step gave, on the host.
+
+    Attributes:
+        values: The predictions, and the labels as the collator made them: a step that generates pads its own.
+        spans: The padding of each example along each axis that has a mask.
+        tokens: What `generate` returned, before the step padded it.
+        prompt: The width of `input_ids`, if a decoder has generated from them.
+    """
+
+    examples: int
+    values: dict[str, Plain]
+    spans: dict[str, list[padding.Span]]
+    terms: Terms | None
+    tokens: Tensor | None
+    prompt: int | None
+    lists: dict[Keys, bool]
+    stacked: set[Keys]
+    by_path: bool
+    absent: dict[str, str]
+
+    def copy(self) -> Output:
+        """The same with values that outlast the next step, for which a model may reuse its tensors."""
+        return self._replace(values=copied(self.values))
+
+
 class PredictingRunner(Runner):
     by_default = False
 
+    @property
+    def encoder_decoder(self) -> bool:
+        return bool(getattr(getattr(self.trainer.model, "config", None), "is_encoder_decoder", False))
+
+    @property
+    def preprocesses(self) -> bool:
+        return self.trainer.preprocess_logits_for_metrics is not None
+
     def new_step(self) -> Step:
         return KeepingStep(self.trainer, self.options, self.by_default)
+
+    def output(self, inputs: Any, examples: int) -> Output:
+        """Run a step, and copy all that is needed of it off the device, with one wait."""
+        batch = self.run(self.trainer._prepare_input(inputs))
+        step, inputs, labels = cast(KeepingStep, batch.step), batch.inputs, {}
+        for name in self.trainer.label_names or ["labels"]:
+            if (label := cleaning.convertible(inputs.get(name), ("label_ids",), self.options)) is not None:
+                labels[name] = label
+        values = {"predictions": batch.values.get("predictions", {}), "labels": labels}
+        masks = padding.masks(inputs, self.encoder_decoder)
+        masks = {axis: mask for axis, mask in masks.items() if len(mask) == examples}
+        tokens, prompt = [], None
+        if step.generated:
+            tokens = [step.output["sequences"] if isinstance(step.output, Mapping) else step.output]
+            if not self.encoder_decoder and "input_ids" in inputs:
+                prompt = inputs["input_ids"].shape[1]
+        on_device = (values, masks, tokens)
+        values, masks, tokens = refill(on_device, to_host(leaves(on_device)))
+        return Output(
+            examples,
+            values,
+            {axis: padding.spans(mask) for axis, mask in masks.items()},
+            batch.terms,
+            tokens[0] if tokens else None,
+            prompt,
+            batch.lists,
+            batch.stacked,
+            step.by_path,
+            step.absent,
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -21,14 +22,21 @@ _BYTES, _EXAMPLES, _SECONDS = 32 << 20, 1 << 14, 30
 
 
 class Writer:
-    """Hands `write` a shard whenever one is full, or has waited long enough."""
+    """Hands `write` a shard whenever one is full, or has waited long enough.
+
+    One shard is written in the background while the next fills. Its error is raised by the next call.
+    """
 
     def __init__(self, write: Callable[[dict[str, Tensor], str], None]) -> None:
         self._write, self._nbytes = write, 0
         self._pending: list[Encoded] = []
         self._written_at = self._added_at = time.monotonic()
+        self._thread = ThreadPoolExecutor(1, "outsan-writer")
+        self._writing: Future[None] | None = None
 
     def add(self, examples: Sequence[Encoded]) -> None:
+        if self._writing is not None and self._writing.done():
+            self._wait()
         self._pending += examples
         self._nbytes += sum(tensor.nbytes for example in examples for tensor in example.tensors.values())
         now = time.monotonic()
@@ -38,14 +46,34 @@ class Writer:
             or len(self._pending) >= _EXAMPLES
             or next_chance > self._written_at + _SECONDS
         ):
-            self.flush()
+            self._flush()
         elif examples:
             self._pending[-len(examples) :] = [example.copy() for example in examples]
 
-    def flush(self) -> None:
-        if self._pending:
-            self._write(*pack(self._pending))
+    def finish(self) -> None:
+        """Write what is left, and wait until it is written."""
+        self._flush()
+        self._wait()
+
+    def stop(self) -> None:
+        """Wait for the thread to end, so that nothing is written after this call."""
+        self._thread.shutdown()
+
+    def _flush(self) -> None:
+        try:
+            self._wait()
+            if self._pending:
+                self._writing = self._thread.submit(self._write, *pack(self._pending))
+        except Exception:
+            self._pending = []  # Some are views of tensors that the model may reuse, so they are run again.
+            raise
         self._pending, self._nbytes, self._written_at = [], 0, time.monotonic()
+
+    def _wait(self) -> None:
+        if self._writing is not None:
+            error, self._writing = self._writing.exception(), None
+            if error is not None:
+                raise error
 
 
 class InMemory:

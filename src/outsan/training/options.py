@@ -38,12 +38,9 @@ _WARNINGS = {
     "and otherwise with per_example=().",
     "unmeasured rows": "{place} is taken to have one row per example, as its size suggests. A batch of "
     "another size would confirm that, but {error}.",
-    "left padding": "These batches are padded on the left and have no position_ids, so a model with absolute "
-    "positions gives an example other values than it would alone. Pad on the right, or pass position_ids.",
-    "unmeasured padding": "Padding could not be cut from the predictions, because the model failed on a "
-    "batch of another length ({error}).",
-    "no exact loss": "Some examples have no loss, because the trainer's loss for their batch is not the mean "
-    "over its labels that it was for earlier batches.",
+    "unmeasured padding": "The padding that the dataset's examples have could not be cut from their "
+    "predictions, because the model failed on a batch of another length ({error}).",
+    "no exact loss": "predict gives no loss for {examples}, because {reason}",
     "aux_loss": "The exact loss leaves out the model's aux_loss, which belongs to no label.",
 }
 

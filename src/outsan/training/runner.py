@@ -127,19 +127,20 @@ class Runner:
         return collective(*args, **kwargs)
 
     def probe(self, collate: Callable[[], Any], read: Callable[[Batch], Result]) -> Result:
-        """Run a step that is no part of the evaluation, and return what rank 0 has `read` from it.
+        """Run a step that is no part of the evaluation, and return what rank 0 has `read` from it."""
+        with self.ranks.sharing_errors():
+            result = self.aside(lambda: read(self.run(self.trainer._prepare_input(collate()))))
+        return self.ranks.all_gather(result, "is measuring")[0]
 
-        The random state and the trainer's attributes are restored: TRL's steps, for one, add to its metrics.
-        """
+    def aside(self, action: Callable[[], Result]) -> Result:
+        """Call `action`, and restore the random state and the trainer: TRL's steps add to its metrics."""
 
         def run(overrides: Overrides) -> Result:
             preserve_attributes(self.trainer, overrides)
             preserve_random_state(overrides.on_exit, [self.trainer.args.device])
-            return read(self.run(self.trainer._prepare_input(collate())))
+            return action()
 
-        with self.ranks.sharing_errors():
-            result = restore_on_exit(run)
-        return self.ranks.all_gather(result, "is measuring")[0]
+        return restore_on_exit(run)
 
 
 def _detached(values: Plain) -> Plain:

@@ -1,0 +1,115 @@
+"""What an example generates does not depend on its batch."""
+
+import pytest
+import torch
+import transformers
+
+import outsan
+from outsan.testing import example_batch
+from tests.predictions.test_values import alone, assert_close, on_the_left, seeded
+from tests.trainers import collate, llama, make_trainer, texts
+from tests.training import models
+
+ENDING = {"max_new_tokens": 6, "eos_token_id": list(range(1, 32, 3)), "pad_token_id": 0}
+AS_DICT = {"return_dict_in_generate": True}
+
+
+def varied(model):
+    """With larger weights, a random model generates other tokens for each example."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.normal_(0, 0.5, generator=torch.Generator().manual_seed(weight.numel()))
+    return model
+
+
+def generating(model, data, collator=collate, size=3):
+    args = {"predict_with_generate": True, "per_device_eval_batch_size": size}
+    return make_trainer(model, data, cls=transformers.Seq2SeqTrainer, args=args, data_collator=collator)
+
+
+def generated_alone(model, **options):
+    return [model.generate(**collate([each]), **options) for each in texts(labels=False)]
+
+
+def setup(kind):
+    if kind == "decoder":
+        return generating(varied(llama()), texts(labels=False), on_the_left)
+    return generating(varied(models.t5()), texts())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3, "num_return_sequences": 2}], ids=["greedy", "beams"]
+)
+@pytest.mark.parametrize("kind", ["decoder", "seq2seq"])
+def test_sequences_and_scores(kind, options):
+    trainer, options = setup(kind), options | ENDING | AS_DICT | {"output_scores": True}
+    direct = generated_alone(trainer.model, **options)
+    assert len({len(each.scores) for each in direct}) > 1 or "num_beams" in options
+
+    assert_close(
+        outsan.predict(trainer, **options).column("sequences"), [each.sequences.squeeze(0) for each in direct]
+    )
+    found = outsan.predict(trainer, keep="scores", **options)
+    assert_close(found.column("scores"), [torch.stack(each.scores, 1).squeeze(0) for each in direct])
+    if kind == "seq2seq":
+        assert_close(found.column("labels"), [each["labels"] for each in texts()])
+        assert_close(found.column("loss"), [alone(trainer.model, each).loss for each in texts()])
+
+
+@pytest.mark.parametrize("kind", ["decoder", "seq2seq"])
+def test_hidden_states_of_each_step(kind):
+    trainer, options = setup(kind), ENDING | AS_DICT | {"output_hidden_states": True}
+    name = "hidden_states" if kind == "decoder" else "decoder_hidden_states"
+    direct = [each[name] for each in generated_alone(trainer.model, **options)]
+    assert len(set(map(len, direct))) > 1
+    found = outsan.predict(trainer, keep=[name, f"{name}.-1.0"], **options)
+    expected = [tuple(tuple(layer[0] for layer in step) for step in steps) for steps in direct]
+    assert_close(found.column(name), expected)
+    assert_close(found.column(f"{name}.-1.0"), [steps[-1][0] for steps in expected])
+
+
+@pytest.mark.parametrize(
+    ("kind", "collator", "options"),
+    [
+        ("gpt2", collate, {"max_new_tokens": 4}),
+        ("bart", on_the_left, {"max_new_tokens": 4}),
+        ("gpt2", on_the_left, {"max_length": 10}),
+        ("gpt2", on_the_left, {"max_new_tokens": 4, "repetition_penalty": 0.02}),
+    ],
+    ids=["prompts padded on the right", "sources padded on the left", "max_length", "repetition_penalty"],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_padding_has_no_say_in_the_tokens(kind, collator, options, dtype):
+    """In bfloat16 the tokens are not compared with those of a single example, so the rules must hold."""
+    model, options = varied(seeded(kind)).to(dtype), options | {"pad_token_id": 0, "eos_token_id": 1}
+    direct = [each[0] for each in generated_alone(model, **options)]
+    found = outsan.predict(generating(model, texts(labels=False), collator, 7), **options)
+    assert_close(found.column("sequences"), direct)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_whispers_end_token(size):
+    class EndAt(transformers.LogitsProcessor):
+        """Ends each example after as many tokens as its first feature says."""
+
+        def __call__(self, tokens, scores):
+            scores[:, end] = torch.where(tokens.shape[1] >= lengths[0], 1e4, -1e4)
+            return scores
+
+    def note(_, args, kwargs):
+        lengths[:] = [(args[0] if args else kwargs["input_features"])[:, 0, 0]]
+
+    model, lengths, end = seeded("whisper"), [], 2
+    model.generation_config.update(eos_token_id=end, pad_token_id=end, begin_suppress_tokens=None)
+    model.generation_config.update(suppress_tokens=None, decoder_start_token_id=1)
+    model.model.encoder.register_forward_pre_hook(note, with_kwargs=True)
+    features = example_batch(model, rows=1)["input_features"][0]
+    data = [{"input_features": torch.full_like(features, length)} for length in (4, 4, 3, 6, 5)]
+    options = {"max_new_tokens": 8, "logits_processor": transformers.LogitsProcessorList([EndAt()])}
+    direct = [model.generate(each["input_features"][None], **options)[0] for each in data]
+    assert len(set(map(len, direct))) == 4
+
+    sizes = []
+    model.model.encoder.register_forward_hook(lambda _, __, output: sizes.append(len(output[0])))
+    assert_close(outsan.predict(generating(model, data, size=size), **options).column("sequences"), direct)
+    assert size != 2 or sizes.count(2) == 2
