@@ -33,15 +33,6 @@ def write(folder, examples, width, batch_size):
     return outsan.predict(trainer, range(examples), folder=folder)
 
 
-def into_a_new_folder(function):
-    def run():
-        with tempfile.TemporaryDirectory() as folder:
-            found = function(folder)
-            return found, sum(path.stat().st_size for path in Path(folder).iterdir())
-
-    return run
-
-
 def memory_for_four_gib():
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, "imports"), 2, 1, 1)
@@ -58,7 +49,7 @@ def save(path, values, lengths):
         os.fsync(file.fileno())
 
 
-def with_distilgpt2(work, **keywords):
+def with_distilgpt2(work, target, **keywords):
     trainer = distilgpt2(64, **keywords)
     inputs = batches(trainer.eval_dataset, size=4)
 
@@ -71,16 +62,28 @@ def with_distilgpt2(work, **keywords):
                 if folder:
                     save(Path(folder, str(number)), values, batch["attention_mask"].sum(1))
 
-    def real_bytes(folder):
-        return sum(value.nbytes for each in predict(folder) for value in each.values())
-
     def predict(folder):
         return outsan.predict(trainer, keep="logits", folder=folder)
 
-    peers = {"bare forwards": forwards, "those and save_file": into_a_new_folder(forwards)}
-    times = race({"outsan": into_a_new_folder(predict), **peers}, rounds=3)
-    report(f"distilgpt2 on 64 texts, storing {work}", times, "bare forwards", 0.91)
-    real, stored = into_a_new_folder(real_bytes)()
+    def timed(name, function):
+        def run():
+            start = time.process_time()
+            function()
+            cpu[name] = min(cpu.get(name, float("inf")), time.process_time() - start)
+
+        return run
+
+    # Deleting a folder is no part of the work, so all stay until the race is over.
+    with tempfile.TemporaryDirectory() as parent:
+        cpu, contestants = {}, {"outsan": lambda: predict(tempfile.mkdtemp(dir=parent))}
+        contestants["bare forwards"] = forwards
+        contestants["those and save_file"] = lambda: forwards(tempfile.mkdtemp(dir=parent))
+        times = race({name: timed(name, function) for name, function in contestants.items()}, rounds=3)
+        report(f"distilgpt2 on 64 texts, storing {work}", times, "bare forwards", target)
+        report("the same in CPU time, over all threads", cpu)
+        folder = Path(parent, "sized")
+        real = sum(value.nbytes for each in predict(folder) for value in each.values())
+        stored = sum(path.stat().st_size for path in folder.iterdir())
     row(
         "the folder over its real values",
         f"{stored / real:.3f}",
@@ -91,8 +94,8 @@ def with_distilgpt2(work, **keywords):
 
 def main():
     heading("outsan.predict")
-    with_distilgpt2("all logits")
-    with_distilgpt2("the top 16", preprocess_logits_for_metrics=lambda logits, _: logits.topk(16))
+    with_distilgpt2("all logits", 0.9)
+    with_distilgpt2("the top 16", 0.91, preprocess_logits_for_metrics=lambda logits, _: logits.topk(16))
     extra = alone(memory_for_four_gib) / MIB
     row("memory to write and read 4 GiB", f"{extra:.0f} MiB", "", verdict("under 300 MiB", extra < 300))
     with tempfile.TemporaryDirectory() as folder:

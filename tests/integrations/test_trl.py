@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import datasets
 import numpy as np

@@ -31,6 +31,10 @@ def generated_alone(model, **options):
     return [model.generate(**collate([each]), **options) for each in texts(labels=False)]
 
 
+def without_a_mask(examples):
+    return {"input_ids": collate(examples)["input_ids"]}
+
+
 def setup(kind):
     if kind == "decoder":
         return generating(varied(llama()), texts(labels=False), on_the_left)
@@ -74,17 +78,26 @@ def test_hidden_states_of_each_step(kind):
         ("gpt2", collate, {"max_new_tokens": 4}),
         ("bart", on_the_left, {"max_new_tokens": 4}),
         ("gpt2", on_the_left, {"max_length": 10}),
-        ("gpt2", on_the_left, {"max_new_tokens": 4, "repetition_penalty": 0.02}),
+        ("gpt2", without_a_mask, {"max_new_tokens": 4}),
+        ("gpt2", on_the_left, {"max_new_tokens": 4, "min_length": 7}),
+        ("gpt2", on_the_left, {"max_new_tokens": 4, "repetition_penalty": 2.0}),
     ],
-    ids=["prompts padded on the right", "sources padded on the left", "max_length", "repetition_penalty"],
+    ids=["right prompts", "left sources", "max_length", "no mask", "min_length", "repetition_penalty"],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_padding_has_no_say_in_the_tokens(kind, collator, options, dtype):
-    """In bfloat16 the tokens are not compared with those of a single example, so the rules must hold."""
-    model, options = varied(seeded(kind)).to(dtype), options | {"pad_token_id": 0, "eos_token_id": 1}
-    direct = [each[0] for each in generated_alone(model, **options)]
-    found = outsan.predict(generating(model, texts(labels=False), collator, 7), **options)
-    assert_close(found.column("sequences"), direct)
+def test_padding_has_no_say_in_the_tokens(kind, collator, options):
+    model, data = varied(seeded(kind)), texts(labels=False)
+    # One weight in 16 bits keeps predict from comparing tokens with a run alone, so its rules must hold.
+    model.lm_head.unused = torch.nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    options = options | AS_DICT | {"pad_token_id": 0, "eos_token_id": 1, "output_scores": True}
+    direct = generated_alone(model, **options)
+    scores = [torch.cat(each.scores) for each in direct]
+    if "repetition_penalty" not in options:  # The newest versions get that right by themselves.
+        with pytest.raises(AssertionError):
+            assert_close(list(torch.stack(model.generate(**collator(data), **options).scores, 1)), scores)
+
+    found = outsan.predict(generating(model, data, collator, 7), keep=["sequences", "scores"], **options)
+    assert_close(found.column("sequences"), [each.sequences[0] for each in direct])
+    assert_close(found.column("scores"), scores)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])

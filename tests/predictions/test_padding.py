@@ -183,7 +183,7 @@ def test_no_index_is_ever_out_of_range(kind, lengths):
     if kind in ("gpt2", "gptj"):
         model = seeded(kind, n_positions=16)
     elif kind in ("bart", "roberta"):
-        model = seeded(kind, max_position_embeddings=16 + 2 * (kind == "roberta"), pad_token_id=0)
+        model = seeded(kind, max_position_embeddings=16 + (kind == "roberta"), pad_token_id=0)
     else:
         model = Picky()
     with FailingKernels() as kernels:

@@ -24,7 +24,7 @@ def rounding(trainer: Any) -> float:
     errors = [FULL_PRECISION, *map(_rounding_of, {weight.dtype for weight in model.parameters()})]
     if args.bf16 or mixed in ("bf16", "fp8"):
         errors.append(_BRAIN)
-    if args.fp16 or mixed == "fp16" or (args.device.type == "cuda" and _may_use_tf32(model)):
+    if args.fp16 or mixed == "fp16" or _may_use_tf32(model):
         errors.append(_HALF)
     return max(errors)
 
@@ -35,6 +35,8 @@ def _rounding_of(dtype: torch.dtype) -> float:
 
 
 def _may_use_tf32(model: nn.Module) -> bool:
+    if not any(weight.is_cuda for weight in model.parameters()):
+        return False
     matmul = torch.backends.cuda.matmul
     # From torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set.
     allowed = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32

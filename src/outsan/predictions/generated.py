@@ -5,6 +5,7 @@ That length depends on when the example ends, so it is read from the tokens and 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,14 @@ def is_by_step(path: str) -> bool:
     return path not in whole and not path.startswith("encoder_")
 
 
+def _penalty_skips_padding() -> bool:
+    """Whether the repetition penalty takes the padding of each row, as in 5.27, and not one number."""
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    ignored = inspect.signature(RepetitionPenaltyLogitsProcessor).parameters.get("prompt_ignore_length")
+    return ignored is not None and "Tensor" in str(ignored.annotation)
+
+
 class Generation:
     """How a trainer generates.
 
@@ -49,6 +58,8 @@ class Generation:
             and not hasattr(model, "_check_early_stop_heuristic")
         )
         blind = _BLIND_TO_ENCODER_PADDING | ({} if self.encoder_decoder else _BLIND_TO_PADDING)
+        if _penalty_skips_padding():
+            blind.pop("repetition_penalty", None)
         self.sees_padding = any(self.setting(name) not in (None, value) for name, value in blind.items())
         self.stops_early = bool(self.setting("stop_strings") or self.setting("stopping_criteria"))
         self.drops_end: bool | None = None if self.encoder_decoder and not self.stops_early else False

@@ -129,10 +129,10 @@ class Predictor:
             found = splitter.split(output) if not ending or splitter.measure_ending(*ending) else None
         if not all(ranks.all_gather(found is not None, "is taking a batch apart")):
             return None
-        by_position = dict(zip(real, found or (), strict=True))
+        own = dict(zip(real, found or (), strict=True))
         checked = sorted({*due, *measured}) if len(real) > 1 else []
         left = any(each.left for each in statuses)
-        return found if all(self._is_as_alone(at, by_position.get(at), left) for at in checked) else None
+        return found if all(self._is_as_alone(at, own.get(at), output, left) for at in checked) else None
 
     def _hear(self, statuses: list[_Status], lockstep: Lockstep | None) -> None:
         self._steps += 1
@@ -157,17 +157,18 @@ class Predictor:
                 due.add(position)
         return due
 
-    def _is_as_alone(self, position: int, found: Example | None, left: bool) -> bool:
+    def _is_as_alone(self, position: int, found: Example | None, batch: Output, left: bool) -> bool:
         """Whether an example has its own values in its batch. Only the rank that ran it has `found` them."""
         ranks, agreement = self.ranks, self.agreement
         output = self._probes.of([position])
         with ranks.sharing_errors():
             [alone] = self._splitter.split(output) or []
             differing = set(agreement.differences(alone, found or {}))
-            if self.generating and agreement.coarse:
-                differing -= agreement.predictions(alone).keys()
             # A class or a token often stays the same when it is read from the wrong position.
             unclear = left and not (self._splitter.follows_input(output) or agreement.has_scores(alone))
+            if self.generating and agreement.coarse:  # Rounding alone would often change the tokens.
+                differing -= agreement.predictions(alone).keys()
+                unclear = found is not None and batch.unmasked != output.unmasked
         verdicts = ranks.all_gather((differing, unclear), "is checking an example")
         if any(unclear for _, unclear in verdicts):
             return False

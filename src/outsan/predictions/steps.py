@@ -21,7 +21,7 @@ from outsan.training import cleaning
 from outsan.training.exact_loss import ExactLoss, NoExactLoss, Terms
 from outsan.training.options import Options
 from outsan.training.runner import Runner
-from outsan.training.step import Step
+from outsan.training.step import Step, main_input
 
 
 class OptionalLoss(ExactLoss):
@@ -89,6 +89,7 @@ class Output(NamedTuple):
     Attributes:
         values: The predictions, and the labels as the collator made them: a step that generates pads its own.
         spans: The padding of each example along each axis that has a mask.
+        unmasked: The shape of an example's main input, if no mask shows its padding.
         tokens: What `generate` returned, before the step padded it.
         prompt: The width of `input_ids`, if a decoder has generated from them.
     """
@@ -96,6 +97,7 @@ class Output(NamedTuple):
     examples: int
     values: dict[str, Plain]
     spans: dict[str, list[padding.Span]]
+    unmasked: tuple[int, ...]
     terms: Terms | None
     tokens: Tensor | None
     prompt: int | None
@@ -133,7 +135,7 @@ class PredictingRunner(Runner):
         values = {"predictions": batch.values.get("predictions", {}), "labels": labels}
         masks = padding.masks(inputs, self.encoder_decoder)
         masks = {axis: mask for axis, mask in masks.items() if len(mask) == examples}
-        tokens, prompt = [], None
+        main, tokens, prompt = inputs.get(main_input(self.trainer)), [], None
         if step.generated:
             tokens = [step.output["sequences"] if isinstance(step.output, Mapping) else step.output]
             if not self.encoder_decoder and "input_ids" in inputs:
@@ -144,6 +146,7 @@ class PredictingRunner(Runner):
             examples,
             values,
             {axis: padding.spans(mask) for axis, mask in masks.items()},
+            tuple(main.shape[1:]) if isinstance(main, Tensor) and "input" not in masks else (),
             batch.terms,
             tokens[0] if tokens else None,
             prompt,
