@@ -145,16 +145,20 @@ def test_resuming_on_other_numbers_of_ranks(unfinished):
     assert_whole(Predictions.load(unfinished))
 
 
-def until_killed(folder, batch_size, line, log, data=DATA):
-    """Die before that line of outsan's code that deals with shards, and note each example that is run."""
-    source, count = str(Path(writing.__file__).parent), 0
+MANY = DATA * 5
+
+
+def until_killed(folder, batch_size, shards, line, log):
+    """Write some shards, die that many lines of the code that writes later, and note each example run."""
+    source, written, count = str(Path(writing.__file__).parent), 0, 0
 
     def trace(frame, event, _):
-        nonlocal count
-        if frame.f_code.co_filename in (f"{source}/folder.py", f"{source}/writing.py"):
-            count += 1
-            return os.kill(os.getpid(), signal.SIGKILL) if count == line else trace
-        return None
+        nonlocal written, count
+        if frame.f_code.co_filename not in (f"{source}/folder.py", f"{source}/writing.py"):
+            return None
+        written += event == "return" and frame.f_code is Folder.write.__code__
+        count += written >= shards
+        return os.kill(os.getpid(), signal.SIGKILL) if count == line else trace
 
     def note(examples):
         if len(examples) == batch_size:
@@ -162,54 +166,43 @@ def until_killed(folder, batch_size, line, log, data=DATA):
                 file.write("." * batch_size)
 
     torch.set_num_threads(1)
-    sys.settrace(trace)
-    threading.settrace(trace)
-    predict(folder, batch_size, data=data, on_batch=note)
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        sys.settrace(trace)
+        threading.settrace(trace)
+    predict(folder, batch_size, data=MANY, on_batch=note)
 
 
-@pytest.mark.newest
-@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGKILL")
-def test_a_run_that_is_killed_at_random_moments(tmp_path):
-    context, draw, folder = multiprocessing.get_context("forkserver"), random.Random(0), tmp_path / "folder"
-    context.set_forkserver_preload(["transformers.trainer"])
-    for turn in range(5):
-        before, log = len(stored(folder)) if turn else 0, tmp_path / f"log {turn}"
-        log.touch()
-        line = draw.randrange(150, 260) + 3 * before
-        process = context.Process(target=until_killed, args=(folder, (4, 3)[turn % 2], line, log))
-        process.start()
-        process.join()
-        assert process.exitcode == -signal.SIGKILL
-        # With batches of 3, a shard ends at 6 examples. One is being written while the next fills.
-        assert len(log.read_text()) - (len(stored(folder)) - before) <= 2 * 6
-        with pytest.raises(outsan.OutsanError, match="unfinished"):
-            Predictions.load(folder)
-    assert stored(folder)
-    assert_whole(predict(folder))
-    assert not list(folder.glob(".outsan-unfinished*"))
-    assert stored(folder) == list(range(30))
-
-
-def until_the_first_rank_is_killed(folder, batch_size, line, log, data):
-    until_killed(folder, batch_size, line if dist.get_rank() == 0 else -1, log, data)
-
-
-@pytest.mark.newest
-@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGKILL")
-def test_several_ranks_that_are_killed_at_random_moments(tmp_path):
-    """Once the first rank has died, `run_on_ranks` kills the others wherever they are."""
-    draw, folder, data = random.Random(0), tmp_path / "folder", DATA * 5
-    for turn, (ranks, batch_size, shard) in enumerate([(2, 4, 4), (3, 3, 6), (2, 3, 6)]):
-        before, log = len(stored(folder)) if turn else 0, tmp_path / f"log {turn}"
-        line = draw.randrange(250, 350) + 3 * before
+def kill(ranks, *arguments):
+    if ranks > 1:  # Once the first rank has died, `run_on_ranks` kills the others wherever they are.
         with pytest.raises(EOFError):
-            run_on_ranks(ranks, until_the_first_rank_is_killed, folder, batch_size, line, log, data)
+            run_on_ranks(ranks, until_killed, *arguments)
+        return
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["transformers.trainer"])
+    process = context.Process(target=until_killed, args=arguments)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+
+
+@pytest.mark.newest
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGKILL")
+def test_runs_that_are_killed_at_random_moments(tmp_path):
+    draw, folder, before = random.Random(0), tmp_path / "folder", 0
+    for turn, ranks in enumerate([1, 1, 1, 2, 1, 3, 1]):
+        batch_size, shard = ((4, 4), (3, 6))[turn % 2]
+        shards, log = int(turn > 1), tmp_path / f"log {turn}"
+        log.touch()
+        kill(ranks, folder, batch_size, shards, draw.randrange(1, 80 if shards else 150), log)
         added = len(stored(folder)) - before
-        assert 0 < added <= len(log.read_text()) <= added + 2 * ranks * shard
-        with pytest.raises(outsan.OutsanError, match="unfinished"):
+        # On each rank, one shard is being written while the next fills.
+        assert shards * shard <= added <= len(log.read_text()) <= added + 2 * ranks * shard
+        with pytest.raises(outsan.OutsanError, match=r"unfinished|no folder of predictions"):
             Predictions.load(folder)
-    found, expected = predict(folder, data=data), predict(None, data=data)
-    assert stored(folder) == list(range(len(data)))
+        before += added
+    found, expected = predict(folder, data=MANY), predict(None, data=MANY)
+    assert not list(folder.glob(".outsan-unfinished*"))
+    assert stored(folder) == list(range(len(MANY)))
     for name in ("logits", "loss", "labels"):
         assert_close(found.column(name), expected.column(name))
 
