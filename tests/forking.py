@@ -50,7 +50,8 @@ def _interpret(words, variables):
     multiprocessing.current_process()._config.pop("tempdir", None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     warnings.resetwarnings()
-    warnings.simplefilter("ignore", DeprecationWarning)
+    for category in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
+        warnings.simplefilter("ignore", category)
     warnings._showwarnmsg_impl = lambda message: sys.stderr.write(warnings._formatwarnmsg(message))
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (open(number, "w", buffering=1, closefd=False) for number in (1, 2))  # noqa: SIM115

@@ -19,6 +19,21 @@ FILES = {
     "best_model/model.safetensors": "real best",
     "runs.log": "first run\n",
 }
+MODEL = """
+import os, shutil, torch, transformers
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+def at(name):
+    return os.path.join(ROOT, name)
+
+def tiny(seed):
+    torch.manual_seed(seed)
+    config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8, n_positions=8)
+    return transformers.GPT2LMHeadModel(config)
+
+def same(a, b):
+    return all(map(torch.equal, a.parameters(), b.parameters()))
+"""
 
 
 def snapshot(folder):
@@ -60,3 +75,8 @@ class Project:
         assert ending.status == status, result.output
         result.overwrites = [os.path.relpath(path, self.folder) for path in result.overwrites]
         return result
+
+    def run_twice(self, source, **options):
+        """Run the lines after `MODEL`, where `at` gives relative paths and then absolute ones."""
+        body = textwrap.indent(textwrap.dedent(source), "    ")
+        return self.run(f"{MODEL}\nfor ROOT in ('', os.getcwd()):{body}", **options)

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from outsan.errors import OutsanError
 from outsan.scripts import commands
 from outsan.scripts.confinement import Sandbox
 
@@ -67,7 +68,14 @@ def run(
         timeout: The seconds after which it is ended.
         watch: Called ten times a second. The run is ended once it returns True.
     """
-    variables = sandbox.environment({**os.environ, **(env or {})}, setup, argument)
+    given = {**os.environ, **(env or {})}
+    if command[0] != sys.executable:  # A wrapper round the interpreter may hide PYTHONPATH from it.
+        probe = [command[0], "-c", "import sys; sys.exit('outsan.scripts.confinement' not in sys.modules)"]
+        tried = subprocess.run(probe, env=sandbox.environment(given, "builtins:str", ""), capture_output=True)
+        if tried.returncode:
+            reason = tried.stderr.decode(errors="replace").strip() or "It ignores PYTHONPATH."
+            raise OutsanError(f"{command[0]} cannot be confined, so the script was not run. {reason}")
+    variables = sandbox.environment(given, setup, argument)
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     timed_out = stopped = False
     ours, theirs = socket.socketpair()

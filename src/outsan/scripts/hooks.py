@@ -64,6 +64,15 @@ def after_import(modules: set[str], action: Callable[[str, ModuleType], object],
         undo.callback(sys.meta_path.remove, finder)
 
 
+def set_until(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    """Set an attribute until `undo` closes."""
+    if isinstance(owner, type) and name not in vars(owner):
+        undo.callback(delattr, owner, name)
+    else:
+        undo.callback(setattr, owner, name, vars(owner).get(name, getattr(owner, name)))
+    setattr(owner, name, value)
+
+
 def _wrap(module: ModuleType, name: str, wrapper: Wrapper, undo: ExitStack) -> tuple[object, object]:
     *path, attribute = name.split(".")
     owner = functools.reduce(getattr, path, module)
@@ -71,40 +80,41 @@ def _wrap(module: ModuleType, name: str, wrapper: Wrapper, undo: ExitStack) -> t
     decorated = isinstance(member, (classmethod, staticmethod))
     original = member.__func__ if decorated else member
 
-    @functools.wraps(original, updated=() if isinstance(original, type) else functools.WRAPPER_UPDATES)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+    is_live = [True]  # Something may store the replacement, and call it after it has been taken away.
+    undo.callback(is_live.clear)
 
-    replacement: object = type(member)(wrapped) if decorated else wrapped
-    if not path and not isinstance(original, FunctionType):
-        replacement = _StandIn(original, wrapper)
-    if attribute in vars(owner):
-        undo.callback(setattr, owner, attribute, member)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs) if is_live else original(*args, **kwargs)
+
+    if path or isinstance(original, FunctionType):
+        functools.update_wrapper(wrapped, original)
+        replacement: object = type(member)(wrapped) if decorated else wrapped
     else:
-        undo.callback(delattr, owner, attribute)
-    setattr(owner, attribute, replacement)
+        replacement = _StandIn(original, wrapped)
+    set_until(undo, owner, attribute, replacement)
     return member, replacement
 
 
 def _rebind(swaps: list[tuple[object, object]], package: str = "") -> None:
-    replacements = {id(old): new for old, new in swaps}
+    identity = object.__hash__  # `id` raises an audit event, and this looks at 200,000 values.
+    replacements = {identity(old): new for old, new in swaps}
     for name, module in list(sys.modules.items()):
         if name.startswith(package) and issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
-            if not replacements.keys().isdisjoint(map(id, list(namespace.values()))):
-                found = [(key, id(value)) for key, value in list(namespace.items())]
+            if not replacements.keys().isdisjoint(map(identity, namespace.values())):
+                found = zip(list(namespace), map(identity, list(namespace.values())), strict=False)
                 namespace.update({key: replacements[old] for key, old in found if old in replacements})
 
 
 class _StandIn:
     """Replaces a native function or class. A Python function would become a method inside a class."""
 
-    def __init__(self, original: Any, wrapper: Wrapper) -> None:
-        self.__wrapped__, self._wrapper = original, wrapper
+    def __init__(self, original: Any, wrapped: Wrapper) -> None:
+        self.__wrapped__, self._wrapped = original, wrapped
         self.__module__, self.__doc__ = original.__module__, original.__doc__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self.__wrapped__, *args, **kwargs)
+        return self._wrapped(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)

@@ -10,13 +10,13 @@ import pathlib
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from outsan.scripts.confinement.journal import real
-from outsan.scripts.confinement.overlay import WRITING, Node, Overlay, failure, is_within, path_of
-from outsan.scripts.hooks import Table, Wrapper
+from outsan.scripts.confinement.overlay import WRITING, Node, Overlay, failure, is_within, mode_of, path_of
+from outsan.scripts.hooks import Table, Wrapper, set_until
 
 # A larger real file is not copied for `shutil.copy`, nor for a change of its mode or times.
 _SMALL = 2**20
@@ -35,7 +35,9 @@ class Files:
         functions: dict[str, Wrapper] = {
             **dict.fromkeys(readers, self._read),
             **dict.fromkeys(setters, self._set),
-            **{name: getattr(self, name) for name in (*names, "link", "symlink", "mkfifo")},
+            **{name: getattr(self, name) for name in (*names, "link", "symlink")},
+            **dict.fromkeys(("mkfifo", "mknod"), self._make),
+            "fchdir": lambda _, fd: self.chdir(real.chdir, fd),
             **dict.fromkeys(("unlink", "remove"), self.unlink),
             **dict.fromkeys(("rename", "replace"), self.rename),
             "lstat": lambda _, path, **options: self._read(real.stat, path, follow_symlinks=False, **options),
@@ -46,6 +48,7 @@ class Files:
             "posix": functions,
             "_io": {"open": self.open, "open_code": self._read},
             "shutil": {"rmtree": self.rmtree, "copyfile": self.copyfile},
+            "numpy.lib._datasource": {"_FileOpeners.__getitem__": _numpy_opener},
         }
 
     def _read(self, original: Wrapper, /, path: Any, *args: Any, **options: Any) -> Any:
@@ -92,7 +95,7 @@ class Files:
         if flags & WRITING:
             with overlay.changing():
                 target = overlay.for_writing(path, flags, dir_fd)
-                if stat.S_IFMT(overlay.find(target).mode) in (0, stat.S_IFREG):
+                if stat.S_IFMT(mode_of(target)) in (0, stat.S_IFREG):
                     return original(target, flags, mode)
             return original(target, flags, mode)  # A pipe blocks until another process opens it.
         node = overlay.existing(path, dir_fd, follow=not flags & os.O_NOFOLLOW)
@@ -146,10 +149,10 @@ class Files:
     def mkdir(self, original: Wrapper, /, path: Any, mode: int = 0o777, *, dir_fd: int | None = None) -> None:
         self._create(path, dir_fd, lambda spare: original(spare, mode | 0o700))
 
-    def mkfifo(
-        self, original: Wrapper, /, path: Any, mode: int = 0o666, *, dir_fd: int | None = None
+    def _make(
+        self, original: Wrapper, /, path: Any, *args: Any, dir_fd: int | None = None, **options: Any
     ) -> None:
-        self._create(path, dir_fd, lambda spare: original(spare, mode))
+        self._create(path, dir_fd, lambda spare: original(spare, *args, **options))
 
     def symlink(self, original: Wrapper, /, src: Any, dst: Any, *_: Any, **options: Any) -> None:
         self._create(dst, options.get("dir_fd"), partial(original, src))
@@ -189,8 +192,10 @@ class Files:
         dst_dir_fd: int | None = None,
     ) -> None:
         with self._overlay.changing():
+            source = self._overlay.find(src, src_dir_fd, follow=False)
             target = self._overlay.find(dst, dst_dir_fd, follow=False)
-            source = self._overlay.existing(src, src_dir_fd, follow=False)
+            if not source.source:
+                raise failure(errno.ENOENT, os.fspath(src))
             if source.path == target.path:
                 return
             is_folder = stat.S_ISDIR(source.mode)
@@ -206,16 +211,15 @@ class Files:
 
     def rmtree(self, original: Wrapper, /, path: Any, *args: Any, **options: Any) -> None:
         """One marker, however much the folder holds. The original deals with every error."""
-        try:
-            with self._overlay.changing():
-                self._overlay.remove(self._folder(path, options.get("dir_fd"), follow=False))
+        with suppress(OSError), self._overlay.changing():
+            node = self._folder(path, options.get("dir_fd"), follow=False)
+            if not is_within(self.getcwd(real.getcwd), node.path):
+                self._overlay.remove(node)
                 return
-        except OSError:
-            pass
         original(path, *args, **options)
 
     def copyfile(self, original: Wrapper, /, src: Any, dst: Any, *, follow_symlinks: bool = True) -> Any:
-        with self._overlay.changing():
+        with suppress(OSError), self._overlay.changing():
             source, target = self._overlay.existing(src, follow=follow_symlinks), self._overlay.find(dst)
             if _is_large(source) and source.path != target.path and not stat.S_ISDIR(target.mode):
                 self._overlay.refer(source, target)
@@ -225,11 +229,7 @@ class Files:
 
 def rebind_captured(undo: ExitStack) -> None:
     """The standard library keeps some functions of `os` in objects, classes and default arguments."""
-
-    def swap(owner: object, name: str, value: object) -> None:
-        undo.callback(setattr, owner, name, vars(owner).get(name) or getattr(owner, name))
-        setattr(owner, name, value)
-
+    swap = partial(set_until, undo)
     for owner in (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)):
         for name, value in list(vars(owner).items() if owner else ()):
             function = getattr(value, "__func__", value)
@@ -241,6 +241,11 @@ def rebind_captured(undo: ExitStack) -> None:
     for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
         if real.unlink in (defaults := getattr(method, "__defaults__", None) or ()):
             swap(method, "__defaults__", tuple(os.unlink if v is real.unlink else v for v in defaults))
+
+
+def _numpy_opener(original: Wrapper, /, openers: object, ending: str | None) -> Any:
+    """NumPy keeps `open` in a dictionary."""
+    return original(openers, ending) if ending else open
 
 
 def _is_large(node: Node) -> bool:

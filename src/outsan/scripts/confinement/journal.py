@@ -11,6 +11,7 @@ from typing import Any
 
 # The functions of `os` as they are before any is redirected.
 real: Any = SimpleNamespace(**vars(os))
+REFUSAL = "while outsan tries a script, the script may not"
 
 
 class Refused(PermissionError):
@@ -31,7 +32,7 @@ class Journal:
     def refuse(self, action: str) -> Refused:
         """The error to raise. It is noted too, since the script may swallow it."""
         self.note("refused", action)
-        return Refused(errno.EACCES, f"outsan does not let a script that it tries {action}")
+        return Refused(errno.EACCES, f"{REFUSAL} {action}")
 
     def read(self) -> dict[str, list[str]]:
         """The distinct texts of each kind, in order."""

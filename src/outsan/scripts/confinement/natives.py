@@ -6,12 +6,13 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from outsan.scripts.confinement.journal import real
-from outsan.scripts.confinement.overlay import LARGEST_COPY, Node, Overlay, mode_of
+from outsan.scripts.confinement.overlay import AS_ON_DISK, LARGEST_COPY, Node, Overlay, mode_of
 from outsan.scripts.hooks import Table, Wrapper
 
 _REPLACE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -23,22 +24,25 @@ class Natives:
         self._overlay = overlay
 
     def table(self) -> Table:
-        def reads(position: int, *names: str) -> Wrapper:
-            return _translating(position, names, lambda path, _: self._readable(path))
+        def reads(position: int, name: str = "") -> Wrapper:
+            return _translating(position, name, lambda path, _: self._readable(path))
 
-        def writes(position: int, *names: str, flags: int = _REPLACE) -> Wrapper:
-            return _translating(position, names, lambda path, _: self._writable(path, flags))
+        def writes(position: int, name: str = "", flags: int = _REPLACE) -> Wrapper:
+            return _translating(position, name, lambda path, _: self._writable(path, flags))
 
-        def fills(position: int, *names: str) -> Wrapper:
-            return _translating(position, names, lambda path, _: self._fillable(path))
+        def fills(position: int, name: str = "") -> Wrapper:
+            return _translating(position, name, lambda path, _: self._fillable(path))
 
-        def opens(position: int, *names: str) -> Wrapper:
-            return _translating(position, names, self._by_mode)
+        def opens(position: int, name: str = "") -> Wrapper:
+            return _translating(position, name, self._by_mode)
 
-        vocabulary = _both(reads(0, "vocab"), reads(1, "merges"))
+        def vocabulary(original: Wrapper, /, *args: Any, **options: Any) -> Any:
+            return reads(0, "vocab")(partial(reads(1, "merges"), original), *args, **options)
+
         return {
-            "ctypes": {"CDLL.__init__": _translating(1, ("name",), self._library)},
-            "_sqlite3": {"connect": _translating(0, ("database",), self._database)},
+            "ctypes": {"CDLL.__init__": _translating(1, "name", self._library)},
+            "_sqlite3": {"connect": self._connect},
+            "numpy": {"memmap.__new__": self._map_array},
             "torch": {
                 "_C.PyTorchFileWriter.__init__": writes(1),
                 "_C.PyTorchFileReader.__init__": reads(1),
@@ -46,8 +50,8 @@ class Natives:
                 "_C.ScriptFunction.save": writes(1, "filename"),
                 "_C._distributed_c10d.FileStore.__init__": writes(1, "file_name", flags=_UPDATE),
                 "jit.load": reads(0, "f"),
-                "from_file": _translating(0, ("filename",), self._mapped),
-                "UntypedStorage.from_file": _translating(0, ("filename",), self._mapped),
+                "from_file": _translating(0, "filename", self._mapped),
+                "UntypedStorage.from_file": _translating(0, "filename", self._mapped),
                 "autograd._ProfilerResult.save": writes(1),
             },
             "safetensors": {"serialize_file": writes(1, "filename"), "safe_open": reads(0, "filename")},
@@ -98,9 +102,14 @@ class Natives:
             node = self._overlay.existing(path)
         except OSError:  # The library raises its own error, and must not find a file that was deleted.
             return self._overlay.spare_path() if mode_of(path) else path
-        if stat.S_ISDIR(node.mode) and not node.is_real and node.upper != node.path:
-            return self._linked(node, self._overlay.spare_path())
-        return str(node.source)
+        if not node.is_real:
+            is_merged = stat.S_ISDIR(node.mode) and node.upper != node.path
+            return self._linked(node, self._overlay.spare_path()) if is_merged else node.upper
+        # In the Hub's cache only the link has the file's name, and some libraries go by its ending.
+        with suppress(OSError):
+            if os.path.samestat(real.stat(absolute := str(Path(path).absolute())), real.stat(node.source)):
+                return absolute
+        return f"{AS_ON_DISK}{node.source}"
 
     def _linked(self, node: Node, place: str) -> str:
         """A folder of links that shows what the script sees in a folder which it has changed."""
@@ -114,13 +123,18 @@ class Natives:
         return place
 
     def _writable(self, path: str, flags: int) -> str:
+        if "://" in path:  # Arrow reaches object stores by itself.
+            raise self._overlay.journal.refuse(f"upload to {path}")
         with self._overlay.changing():
-            return self._overlay.for_writing(path, flags)
+            place = self._overlay.for_writing(path, flags)
+            if not mode_of(place) and self._overlay.find(place, follow=False).source:
+                os.close(real.open(place, flags, 0o666))  # Or a deleted file would be back meanwhile.
+            return place
 
     def _fillable(self, path: str) -> str:
-        Path(path).mkdir(parents=True, exist_ok=True)
-        with self._overlay.changing():
-            return self._overlay.own(self._overlay.find(path))
+        if "://" not in path:
+            Path(path).mkdir(parents=True, exist_ok=True)
+        return self._writable(path, os.O_WRONLY)
 
     def _by_mode(self, path: str, rest: _Rest) -> str:
         mode = str(rest("mode") or "r")
@@ -134,18 +148,32 @@ class Natives:
     def _library(self, path: str, _: _Rest) -> str:
         return self._readable(path) if "/" in path else path
 
-    def _database(self, name: str, _: _Rest) -> str:
-        is_uri = name.startswith("file:")
-        path, query = (unquote(urlsplit(name).path), urlsplit(name).query) if is_uri else (name, "")
-        if path in ("", ":memory:") or "mode=memory" in query:
-            return name
+    def _is_too_large(self, path: Any) -> bool:
         node = self._overlay.find(path)
-        if is_uri and node.is_real and "mode=ro" in query and real.stat(node.source).st_size > LARGEST_COPY:
-            return f"file:{quote(str(node.source))}?{query}&immutable=1"
-        with suppress(FileNotFoundError):  # Committed rows may still be in the write-ahead log.
-            self._writable(f"{node.path}-wal", os.O_RDWR | os.O_APPEND)
-        path = self._writable(path, _UPDATE)
-        return f"file:{quote(path)}?{query}" if is_uri else path
+        return node.is_real and real.stat(node.source).st_size > LARGEST_COPY
+
+    def _map_array(self, original: Wrapper, /, *args: Any, **options: Any) -> Any:
+        """The default mode allows writing, even if a script only reads. Mode "c" writes to memory."""
+        given = dict(zip(("filename", "dtype", "mode", "offset", "shape", "order"), args[1:], strict=False))
+        given |= options
+        is_path = isinstance(given.get("filename"), (str, os.PathLike))
+        if given.get("mode", "r+") == "r+" and is_path and self._is_too_large(given["filename"]):
+            given["mode"] = "c"
+        return original(args[0], **given)
+
+    def _connect(self, original: Wrapper, /, database: Any, *args: Any, **options: Any) -> Any:
+        name = os.fsdecode(database)
+        address = urlsplit(name if name.startswith("file:") else f"file:{quote(name)}")
+        path, query = unquote(address.path), address.query
+        if path in ("", ":memory:") or "mode=memory" in query:
+            return original(database, *args, **options)
+        if self._is_too_large(path):
+            place, query = self._readable(path), "mode=ro&immutable=1"
+        else:
+            if self._overlay.find(path).is_real and Path(f"{path}-wal").exists():  # It holds committed rows.
+                self._writable(f"{path}-wal", os.O_RDWR | os.O_APPEND)
+            place = self._writable(path, _UPDATE)
+        return original(f"file:{quote(place)}?{query}", *args, **options | {"uri": True})
 
     def _save_vocabulary(
         self, original: Wrapper, /, model: Any, folder: Any, *args: Any, **options: Any
@@ -169,32 +197,24 @@ _MODELS, _LOADERS = ("BPE", "WordPiece", "WordLevel"), ("from_file", "read_file"
 _Rest = Callable[[str], Any]
 
 
-def _translating(position: int, names: tuple[str, ...], translate: Callable[[str, _Rest], str]) -> Wrapper:
-    """A wrapper that translates the path, or list of paths, at `position` or under one of `names`."""
+def _translating(position: int, name: str, translate: Callable[[str, _Rest], str]) -> Wrapper:
+    """A wrapper that translates the path, or list of paths, at `position` or under `name`."""
 
     def wrapper(original: Wrapper, /, *args: Any, **options: Any) -> Any:
-        def rest(name: str) -> Any:
-            return args[position + 1] if len(args) > position + 1 else options.get(name)
+        def rest(key: str) -> Any:
+            return args[position + 1] if len(args) > position + 1 else options.get(key)
 
         def convert(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(convert, value))
             if not isinstance(value, (str, os.PathLike)):
                 return value
-            path = os.fsdecode(value).removeprefix("file://")
-            if "://" in path:
-                return value
-            translated = translate(os.path.expanduser(path), rest)  # noqa: PTH111
+            path = os.path.expanduser(os.fsdecode(value).removeprefix("file://"))  # noqa: PTH111
+            translated = translate(path, rest)
             return Path(translated) if isinstance(value, Path) else translated
 
         if len(args) > position:
             args = (*args[:position], convert(args[position]), *args[position + 1 :])
-        return original(*args, **{key: convert(v) if key in names else v for key, v in options.items()})
+        return original(*args, **{key: convert(v) if key == name else v for key, v in options.items()})
 
     return wrapper
-
-
-def _both(first: Wrapper, second: Wrapper) -> Wrapper:
-    return lambda original, /, *args, **options: first(
-        lambda *inner, **named: second(original, *inner, **named), *args, **options
-    )

@@ -54,8 +54,9 @@ def hub_caches(variables: Mapping[str, str]) -> list[str]:
 
 
 class Network:
-    def __init__(self, overlay: Overlay, caches: list[str], begun: Path) -> None:
-        self._overlay, self._journal, self._caches, self._begun = overlay, overlay.journal, caches, str(begun)
+    def __init__(self, overlay: Overlay, caches: list[str], has_net: bool, begun: Path) -> None:
+        self._overlay, self._journal = overlay, overlay.journal
+        self._caches, self._has_net, self._begun = caches, has_net, str(begun)
 
     def table(self) -> Table:
         api = {f"{owner}{name}": partial(self._skip, name) for name in _UPLOADS for owner in ("", "HfApi.")}
@@ -91,11 +92,14 @@ class Network:
         from huggingface_hub import constants
 
         cache = str(Path(options.get("cache_dir") or constants.HF_HUB_CACHE).expanduser().resolve())
-        is_real = any(is_within(cache, known) for known in self._caches) and not options.get("local_dir")
-        if not is_real:
-            return original(*args, **options)
-        with self._overlay.suspended():
-            return original(*args, **options | {"cache_dir": cache})
+        # The script may have set HF_HOME, but the second net allows only the caches that it was told of.
+        caches = [*self._caches, *([] if self._has_net else [str(Path(constants.HF_HUB_CACHE).resolve())])]
+        if any(is_within(cache, known) for known in caches) and not options.get("local_dir"):
+            with self._overlay.suspended():
+                result = original(*args, **options | {"cache_dir": cache})
+            if not isinstance(result, str) or Path(result).exists():  # The script's own changes can hide it.
+                return result
+        return original(*args, **options)
 
     def _send(self, original: Wrapper, /, client: Any, request: Any, **options: Any) -> Any:
         address = str(request.url).partition("?")[0]

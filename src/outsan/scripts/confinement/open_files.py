@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import fcntl
 import gc
 import io
 import logging
 import os
 import stat
+import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from outsan.scripts.confinement.journal import real
 from outsan.scripts.confinement.overlay import LARGEST_COPY, Overlay, is_within, path_of
+
+if sys.platform != "win32":
+    import fcntl
 
 _STREAMS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
 
@@ -22,9 +25,13 @@ def divert(overlay: Overlay, undo: ExitStack) -> None:
     undo.callback(_release_logs, overlay)
     descriptors = [n for n in map(int, real.listdir("/dev/fd")) if _writes_real_file(n, overlay)]
     streams: dict[int, list[Any]] = {descriptor: [] for descriptor in descriptors}
-    for stream in (item for item in gc.get_objects() if type(item) in _STREAMS) if descriptors else ():
-        with suppress(ValueError, OSError):  # It is closed, or in memory.
-            streams.get(stream.fileno(), []).append(stream)
+    database = getattr(sys.modules.get("sqlite3"), "Connection", None)
+    for item in gc.get_objects() if descriptors else ():
+        if type(item) in _STREAMS:
+            with suppress(ValueError, OSError):  # It is closed, or in memory.
+                streams.get(item.fileno(), []).append(item)
+        elif type(item) is database:
+            _make_read_only(item, undo)
     for descriptor, owners in streams.items():
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR | os.O_APPEND)
         # Native code that also reads, such as a database, would damage a file that changed under it.
@@ -51,6 +58,16 @@ def _writes_real_file(descriptor: int, overlay: Overlay) -> bool:
         )
     except OSError:  # The descriptor that listed the others.
         return False
+
+
+def _make_read_only(connection: Any, undo: ExitStack) -> None:
+    def ask(query: str) -> Any:
+        with suppress(connection.Error):  # It is closed, or belongs to another thread.
+            return connection.execute(query).fetchone()
+
+    if ask("SELECT 1 FROM pragma_database_list, pragma_query_only WHERE file != '' AND NOT query_only"):
+        ask("PRAGMA query_only = ON")
+        undo.callback(ask, "PRAGMA query_only = OFF")
 
 
 def _flush(streams: list[Any]) -> None:

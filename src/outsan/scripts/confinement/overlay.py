@@ -8,7 +8,6 @@ folder, the real folder (its *base*) that supplies every name which the folder d
 from __future__ import annotations
 
 import errno
-import fcntl
 import mmap
 import os
 import shutil
@@ -22,11 +21,16 @@ from typing import Any, NamedTuple
 
 from outsan.scripts.confinement.journal import Journal, real
 
+if sys.platform != "win32":
+    import fcntl
+
 _MARKER = "outsan-marker:"  # Followed by a real path, or by "/" for a deleted name.
 _DELETED = f"{_MARKER}/"
 _BASE = ".outsan-base"
 # These hold links that only the kernel can follow, such as /proc/self/fd/1.
 _KERNEL = ("/proc", "/dev/fd")
+# Leads the path of a real file that the script has moved, which a native library may hand back to Python.
+AS_ON_DISK = "/../.."
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 LARGEST_COPY = 2**30
 
@@ -101,6 +105,9 @@ class Overlay:
         path = os.fsdecode(given)
         if not path:
             raise failure(errno.ENOENT, given)
+        if path.startswith(f"{AS_ON_DISK}/") and (mode := mode_of(path)):
+            path = path.removeprefix(AS_ON_DISK)
+            return Node(path, self.root + path, path, mode, path if stat.S_ISDIR(mode) else None)
         if path[0] != "/":
             path = f"{real.getcwd() if dir_fd is None else path_of(dir_fd)}/{path}"
         try:
@@ -120,6 +127,8 @@ class Overlay:
     def _walk(self, path: str, follow: bool, links: int) -> Node:
         if not path:
             return Node("", self.root, "/", stat.S_IFDIR, "")
+        if path == self.scratch:  # Even if the script has deleted a folder above it.
+            return Node(path, path, path, stat.S_IFDIR)
         head, _, name = path.rpartition("/")
         if self._known[0] != (version := self._version[:]):
             self._known = (version, {})
@@ -290,6 +299,8 @@ class Overlay:
             return self.own(node)
         if not stat.S_ISREG(node.mode):
             return node.source
+        if node.path.startswith("/proc/") and real.lstat(node.path).st_dev != real.lstat("/proc").st_dev:
+            raise self.journal.refuse(f"change {node.path}")
         if node.is_real and not real.access(node.source, os.W_OK):
             raise failure(errno.EACCES, os.fspath(given))
         upper = self.own(node, content=not flags & os.O_TRUNC)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shlex
@@ -14,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from outsan.scripts import commands
-from outsan.scripts.confinement.overlay import Overlay
+from outsan.scripts.confinement.overlay import Overlay, failure
 from outsan.scripts.hooks import Table, Wrapper
 
 # These libraries ask about the machine, compile into caches that are in the scratch place, or decode audio.
@@ -54,12 +55,12 @@ class Programs:
             },
         }
 
-    def _fork_exec(self, original: Wrapper, /, words: Any, programs: Any, *rest: Any) -> Any:
-        close, keep, cwd, pairs, *rest_ = rest
+    def _fork_exec(self, original: Wrapper, /, words: Any, programs: Any, *args: Any) -> Any:
+        close, keep, cwd, pairs, *rest = args
         given = None if pairs is None else dict(os.fsdecode(pair).split("=", 1) for pair in pairs)
         command, folder, variables = self._plan(programs, words, cwd, given)
         pairs = [os.fsencode(f"{name}={value}") for name, value in variables.items()]
-        return original(command, [os.fsencode(command[0])], close, keep, folder, pairs, *rest_)
+        return original(command, [os.fsencode(command[0])], close, keep, folder, pairs, *rest)
 
     def _system(self, _: Wrapper, /, command: Any) -> int:
         status = subprocess.call(command, shell=True)
@@ -67,7 +68,7 @@ class Programs:
 
     def _exec(self, _: Wrapper, /, path: Any, argv: Any, env: Any = None) -> None:
         if not os.access(path, os.X_OK):  # `execvp` tries each folder on PATH.
-            raise FileNotFoundError(2, os.strerror(2), path)
+            raise failure(errno.ENOENT, path)
         command, folder, variables = self._plan([path], argv, None, env)
         with self._overlay.suspended():
             os.chdir(folder)
@@ -86,37 +87,41 @@ class Programs:
         overlay, words = self._overlay, list(map(os.fsdecode, argv))
         given = {os.fsdecode(k): os.fsdecode(v) for k, v in (os.environ if env is None else env).items()}
         node = overlay.existing(cwd or ".")
-        here, shown, candidates = Path(node.path or "/"), shlex.join(words), map(os.fsdecode, programs)
-        in_shell = words[:2] == _NOTHING[:2] and len(words) > 2 and "sh" not in self._allowed
-        if in_shell:  # Only a line that is one plain command can be judged.
-            shown, words = words[2], _plain_words(words[2]) or _NOTHING
-            folders = [""] if "/" in words[0] else os.get_exec_path(given)
-            candidates = map(str, (Path(folder, words[0]) for folder in folders))
-        program = next((str(here / path) for path in candidates if shutil.which(here / path)), None)
+        here, shown = Path(node.path or "/"), shlex.join(words)
         with overlay.changing():
             upper = overlay.own(overlay.find(here))
-        real_folder = str(here) if node.base == node.path else upper
-        name, variables = Path(words[0]).name, self._variables(given)
-        if program and (command := commands.as_python([program, *words[1:]])):
+        folder = str(here) if node.base == node.path else upper
+        shell = Path(words[0]).name
+        if shell in ("sh", "bash") and shell not in self._allowed and len(words) == 3 and words[1] == "-c":
+            shown, words = words[2], _plain_words(words[2]) or _NOTHING
+            while len(words) > 1 and (setting := re.fullmatch(r"(\w+)=(.*)", words[0])):
+                given[setting[1]], words = setting[2], words[1:]
+            programs = [
+                Path(path, words[0]) for path in ([""] if "/" in words[0] else os.get_exec_path(given))
+            ]
+        program = next(filter(None, (shutil.which(here / os.fsdecode(path)) for path in programs)), None)
+        variables = self._variables(given)
+
+        if program and (command := commands.as_python([str(program), *words[1:]])):
             end, is_script = commands.options_end(command := commands.with_site(command))
-            if is_script and os.access(script := here / command[end], os.R_OK):
+            if is_script and (script := here / command[end]).is_file():
                 found = overlay.find(script)
-                if found.source != found.path or real_folder == upper:
-                    command[end] = str(found.source if Path(script).is_file() else found.path)
-            return command, real_folder, variables
+                if found.source != found.path or folder == upper:  # Python opens its script natively.
+                    command[end] = str(found.source)
+            return command, folder, variables
+        name = Path(program or words[0]).name
         library = next((top for c in callers() if (top := c.partition(".")[0]) not in _PLUMBING), None)
         is_tool = library in _LIBRARIES and _TOOLS.fullmatch(name)
-        if name in self._allowed or is_tool:
+        if name in self._allowed or is_tool or (library in _LIBRARIES and not program):
             # One that is not installed fails as it would have.
-            path = str(overlay.find(program, follow=False).source) if program else str(here / words[0])
-            return [path, *words[1:]], upper if is_tool else real_folder, variables
-        if not program and not in_shell and library in _LIBRARIES:
-            return [overlay.spare_path()], upper, variables
+            path = overlay.find(program, follow=False).source if program else overlay.spare_path()
+            return [str(path), *words[1:]], upper if is_tool else folder, variables
         overlay.journal.note("programs", shown)
         return _NOTHING, upper, variables
 
 
 def _plain_words(line: str) -> list[str] | None:
+    """The words of a shell's line, if it is one command that needs no shell."""
     if re.search(r"[|&;<>()$`*?~#\[\n]", re.sub(r"""'[^']*'|"[^"$`\\]*\"""", "", line)):
         return None
     try:

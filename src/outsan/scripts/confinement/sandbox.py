@@ -14,14 +14,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from outsan.errors import OutsanError
 from outsan.scripts.confinement import nets, open_files
 from outsan.scripts.confinement.files import Files, rebind_captured
-from outsan.scripts.confinement.journal import Journal, Refused, real
+from outsan.scripts.confinement.journal import REFUSAL, Journal, real
 from outsan.scripts.confinement.natives import Natives
 from outsan.scripts.confinement.network import TRACKERS_OFF, Network, hub_caches
 from outsan.scripts.confinement.overlay import Overlay, is_within
 from outsan.scripts.confinement.programs import Programs
-from outsan.scripts.hooks import Wrapper, wrap_everywhere
+from outsan.scripts.hooks import Wrapper, set_until, wrap_everywhere
 
 _STARTUP = str(Path(__file__).parents[1] / "startup")
 # Compilers and other native code write in these folders.
@@ -60,6 +61,8 @@ class Sandbox:
     """
 
     def __init__(self, folder: Path, allowed_programs: Collection[str] = ()) -> None:
+        if os.name != "posix":
+            raise OutsanError("outsan can keep a trial from changing files only on Linux and macOS; use WSL")
         self.folder = Path(folder).resolve()
         self._journal = Journal(self.folder / "journal")
         # What a new process needs to join this sandbox. sitecustomize.py reads "packages".
@@ -73,10 +76,14 @@ class Sandbox:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Within this context the process is confined. One that is confined already stays as it is."""
+        import multiprocessing.util
+
         with ExitStack() as undo:
             if not _current:
                 undo.callback(real.chdir, real.getcwd())
-                self._confine(undo, Overlay(self.folder, self._journal), divert=True)
+                multiprocessing.util.get_temp_dir()  # It is chosen once, and must outlast the scratch place.
+                open_files.divert(overlay := Overlay(self.folder, self._journal), undo)
+                self._confine(undo, overlay)
                 os.chdir(".")
             yield
 
@@ -85,9 +92,9 @@ class Sandbox:
         settings = self._settings | {"setup": [setup, argument], "caches": hub_caches(variables)}
         if folder := nets.landlock_folder():
             settings["packages"] = self._settings["packages"] | {"landlock": folder}
-            for cache in settings["caches"]:  # Landlock can allow only a folder that exists.
-                with suppress(OSError):
-                    Path(cache).mkdir(parents=True, exist_ok=True)
+        for cache in settings["caches"]:  # Landlock can allow only a folder that exists.
+            with suppress(OSError):
+                Path(cache).mkdir(parents=True, exist_ok=True)
         return self._variables(settings, variables)
 
     def record(self) -> Record:
@@ -103,10 +110,9 @@ class Sandbox:
         return Record(overwrites, programs, refused, uploads, next(iter(notes.get("net", [])), None))
 
     def _variables(self, settings: dict[str, Any], given: Mapping[str, str]) -> dict[str, str]:
-        others = [
-            path for path in given.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", _STARTUP)
-        ]
-        start = {"PYTHONPATH": os.pathsep.join([_STARTUP, *others]), "OUTSAN_SANDBOX": json.dumps(settings)}
+        given_path = given.get("PYTHONPATH", "").removeprefix(_STARTUP).removeprefix(os.pathsep)
+        path = os.pathsep.join(filter(None, [_STARTUP, given_path]))
+        start = {"PYTHONPATH": path, "OUTSAN_SANDBOX": json.dumps(settings)}
         return {**given, **self._redirections(), **start}
 
     def _redirections(self) -> dict[str, str]:
@@ -120,39 +126,32 @@ class Sandbox:
             "TMPDIR": str(temporary),
         }
 
-    def _confine(self, undo: ExitStack, overlay: Overlay, divert: bool = False) -> None:
+    def _confine(self, undo: ExitStack, overlay: Overlay) -> None:
         for name, value in self._redirections().items():
-            before = os.environ.get(name)
-            undo.callback(os.environ.pop, name, None) if before is None else None
-            undo.callback(os.environ.update, {} if before is None else {name: before})
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+            undo.callback(os.environ.pop, name, None)
             os.environ[name] = value
-        for owner, name, setting in (
-            (tempfile, "tempdir", os.environ["TMPDIR"]),
-            (sys, "dont_write_bytecode", True),
-        ):
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, setting)
-        if divert:
-            open_files.divert(overlay, undo)
-        network = Network(overlay, self._settings["caches"], self.folder / "training")
+        set_until(undo, tempfile, "tempdir", os.environ["TMPDIR"])
+        set_until(undo, sys, "dont_write_bytecode", True)
+
+        network = Network(overlay, self._settings["caches"], self._has_net(), self.folder / "training")
         programs = Programs(overlay, self._settings["allowed"], partial(self._variables, self._settings))
-        table: dict[str, dict[str, Wrapper]] = {}
-        for part in (Files(overlay, self._has_net()), Natives(overlay), programs, network):
+        table = {module: dict(wrappers) for module, wrappers in network.table().items()}
+        for part in (Files(overlay, self._has_net()), Natives(overlay), programs):
             for module, wrappers in part.table().items():
                 for name, wrapper in wrappers.items():
-                    unless = wrapper if part is network else partial(_unless_suspended, overlay, wrapper)
-                    table.setdefault(module, {})[name] = unless
+                    table.setdefault(module, {})[name] = partial(_unless_suspended, overlay, wrapper)
         wrap_everywhere(table, undo)
         rebind_captured(undo)
+
+        starts = [f"cpython.run_{what}" for what in ("file", "module", "command", "stdin")]
         checks = {
             **nets.file_checks(overlay),
             **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), network.check_connection),
             "socket.getaddrinfo": network.check_lookup,
-            # Python works out `sys.path[0]` from the real working folder, after it has run sitecustomize.
-            **{
-                f"cpython.run_{what}": lambda *_: os.chdir(".")
-                for what in ("file", "module", "command", "stdin")
-            },
+            # Not earlier: after sitecustomize, Python works out `sys.path[0]` from the real working folder.
+            **dict.fromkeys(starts, lambda *_: os.chdir(".")),
         }
         nets.audit(checks, undo)
         _current.append(self)
@@ -166,10 +165,9 @@ def join(settings: dict[str, Any]) -> None:
     """Confine this process for good, as `Sandbox.environment` describes, and call its setup function."""
     sandbox = Sandbox(Path(settings["folder"]))
     sandbox._settings = settings
-    if sandbox._has_net():
-        if not settings.get("restricted"):  # Descendants inherit it, and the kernel stacks only 16.
-            nets.restrict([str(sandbox.folder.parent), *settings["caches"]])
-            sandbox._journal.note("net", "Landlock")
+    if sandbox._has_net() and not settings.get("restricted"):  # It is inherited, and only 16 can be stacked.
+        nets.restrict([str(sandbox.folder.parent), *settings["caches"]])
+        sandbox._journal.note("net", "Landlock")
         settings["restricted"] = True
     sandbox._confine(ExitStack(), Overlay(sandbox.folder, sandbox._journal))
     if "setup" in settings:
@@ -187,18 +185,13 @@ def was_refused(error: BaseException) -> bool:
     """Whether the confinement caused an error, directly or not, so that the real run would not raise it."""
     errors, has_net = [error], any(sandbox._has_net() for sandbox in _current)
     for one in errors:
-        # The kernel's refusal reaches Python in a native library's own words.
-        name = getattr(one, "filename", None)
-        by_net = has_net and "permission denied" in str(one).lower() and not _is_protected(name)
-        if isinstance(one, Refused) or by_net:
+        # A data loader's worker sends its error as text, and a native library has words of its own.
+        text = str(one).lower()
+        by_net = has_net and "permission denied" in text and not _is_protected(getattr(one, "filename", None))
+        if by_net or REFUSAL in text or (_current and "attempt to write a readonly database" in text):
             return True
         linked = (one.__cause__, one.__context__, *one.args, *getattr(one, "exceptions", ()))
-        errors += [
-            e for e in linked if isinstance(e, BaseException) and all(e is not seen for seen in errors)
-        ]
-        # A data loader's worker sends its error as text.
-        if "outsan does not let a script" in str(one):
-            return True
+        errors += [other for other in linked if isinstance(other, BaseException) and other not in errors]
     return False
 
 

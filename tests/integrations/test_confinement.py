@@ -1,0 +1,63 @@
+"""Arrow, datasets and sentence-transformers read back what they write in the sandbox."""
+
+import datasets
+import pytest
+import sentence_transformers  # noqa: F401  # Imported once, and not in each forked script.
+
+from tests.scripts.conftest import net, project  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("net")
+
+
+def test_arrow_and_pandas(project):  # noqa: F811
+    project.run_twice("""
+        import pandas as pd, pyarrow as pa
+        from pyarrow import csv, dataset, feather, parquet
+        table, path = pa.table({"a": [1, len(ROOT)], "b": ["x", "y"]}), at("runs.log")
+        for write, read in [
+            (parquet.write_table, parquet.read_table),
+            (parquet.write_table, lambda path: parquet.ParquetFile(path).read()),
+            (feather.write_feather, feather.read_table),
+            (csv.write_csv, csv.read_csv),
+        ]:
+            write(table, path)
+            assert read(path).equals(table)
+        with pa.OSFile(path, "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+            writer.write(table)
+        assert pa.ipc.open_file(pa.memory_map(path)).read_all().equals(table)
+        table.to_pandas().to_parquet(path)
+        assert pd.read_parquet(path).equals(table.to_pandas())
+        shutil.rmtree(at("out"))
+        parquet.write_to_dataset(table, at("out"), partition_cols=["b"])
+        assert sorted(os.listdir(at("out"))) == ["b=x", "b=y"]
+        assert dataset.dataset(at("out")).count_rows() == len(pd.read_parquet(at("out"))) == 2
+    """)
+
+
+def test_no_cache_of_datasets_is_changed(project):  # noqa: F811
+    datasets.Dataset.from_dict({"n": [1, 2]}).save_to_disk("data")
+    result = project.run_twice("""
+        import datasets
+        data = datasets.load_from_disk(at("data")).map(lambda row: {"m": row["n"] + len(ROOT)}, num_proc=2)
+        data.save_to_disk(at("out"))
+        datasets.load_from_disk(at("out")).to_json(at("rows.json"))
+        rows = datasets.load_dataset("json", data_files=at("rows.json"), cache_dir=at("cache"), split="train")
+        rows.to_parquet(at("rows.parquet"))
+        rows = datasets.Dataset.from_parquet(at("rows.parquet"), cache_dir=at("cache"))
+        assert list(rows["m"]) == [1 + len(ROOT), 2 + len(ROOT)]
+        rows.push_to_hub("me/rows")
+    """)
+    assert result.uploads == ["push_to_hub me/rows"]
+
+
+def test_sentence_transformers(project):  # noqa: F811
+    project.run_twice("""
+        from sentence_transformers import SentenceTransformer
+        from tokenizers import Tokenizer, models
+        words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="a").save_pretrained(at("base"))
+        tiny(len(ROOT)).save_pretrained(at("base"))
+        model = SentenceTransformer(at("base"))
+        model.save(at("best_model"), create_model_card=False)
+        assert (SentenceTransformer(at("best_model")).encode("b") == model.encode("b")).all()
+    """)

@@ -1,0 +1,97 @@
+"""Connections, downloads and uploads, against a server that stands in for the Hub."""
+
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from outsan.scripts.confinement import network
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            server.requests.append(self.command)
+            self.send_response(200)
+            for header in {"X-Repo-Commit": "a" * 40, "ETag": '"tag"', "Content-Length": "2"}.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else b"{}")
+
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
+
+        def log_message(self, *_):
+            pass
+
+    from huggingface_hub import constants, hf_api
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, address = [], f"http://127.0.0.1:{server.server_port}"
+        for name, value in {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "hub")}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_training_opens_no_connection_except_to_download(project, net, server, tmp_path):
+    result = project.run("""
+        import os, urllib.request, huggingface_hub, torch
+        from outsan.scripts.confinement import training_has_begun, was_refused
+        address = os.environ["HF_ENDPOINT"]
+        urllib.request.urlopen(address)
+        training_has_begun()
+        try:
+            urllib.request.urlopen(address, b"a message")
+        except OSError as error:
+            assert was_refused(error)
+        assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
+        path = huggingface_hub.hf_hub_download("me/model", "config.json", endpoint=address)
+        open(path, "w").write("a twin")
+        assert open(path).read() == "a twin"
+        path = huggingface_hub.hf_hub_download("me/model", "other.json", endpoint=address, local_dir="out")
+        assert open("out/other.json").read() == "{}"
+    """)
+    assert result.refused == [f"connect to 127.0.0.1:{server.server_port}"]
+    assert "POST" not in server.requests
+    assert [file.read_text() for file in (tmp_path / "hub").rglob("config.json")] == ["{}"]
+
+
+def test_nothing_is_uploaded(project, server):
+    result = project.run("""
+        import huggingface_hub, torch, transformers
+        from outsan.scripts.confinement import Refused
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8))
+        model.push_to_hub("me/model")
+        huggingface_hub.upload_folder(repo_id="me/folder", folder_path="out")
+        huggingface_hub.HfApi().delete_repo("me/old")
+        try:
+            huggingface_hub.HfApi().restart_space("me/space", token="none")
+        except Refused:
+            pass
+        args = transformers.TrainingArguments(
+            "out", max_steps=1, save_steps=1, push_to_hub=True, hub_model_id="me/run", report_to=["wandb"]
+        )
+        data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
+        trainer = transformers.Trainer(model, args, train_dataset=data)
+        trainer.train()
+        trainer.push_to_hub()
+    """)
+    assert set(server.requests) <= {"GET", "HEAD"}
+    assert set(result.uploads) == {
+        *("push_to_hub me/model", "upload_folder me/folder", "delete_repo me/old"),
+        *("the tracker WandbCallback", "create_repo me/run", "upload_folder me/run"),
+    }
+    assert result.refused == [f"send POST {os.environ['HF_ENDPOINT']}/api/spaces/me/space/restart"]
+
+
+def test_the_caches_are_those_of_the_hubs_library():
+    from huggingface_hub import constants
+
+    assert network.hub_caches(os.environ)[0] == os.path.realpath(constants.HF_HUB_CACHE)
