@@ -259,7 +259,8 @@ def test_a_failure_has_the_scripts_line_and_on_request_a_traceback(rehearse):
     assert cases == {"metrics-step": "failure", "best-metric": "skipped"}
 
 
-def test_no_tracker_or_upload_starts(rehearse):
+def test_no_tracker_or_upload_starts(rehearse, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     body = """
         tracker = transformers.integrations.TensorBoardCallback
         tracker.__init__ = lambda _: print("a tracker starts")

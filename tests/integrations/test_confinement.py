@@ -55,7 +55,8 @@ def test_sentence_transformers(project):  # noqa: F811
         from sentence_transformers import SentenceTransformer
         from tokenizers import Tokenizer, models
         words = Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a"))
-        transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="a").save_pretrained(at("base"))
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="a")
+        tokenizer.save_pretrained(at("base"))
         tiny(len(ROOT)).save_pretrained(at("base"))
         model = SentenceTransformer(at("base"))
         model.save(at("best_model"), create_model_card=False)

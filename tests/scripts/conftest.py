@@ -11,6 +11,8 @@ def project(tmp_path, monkeypatch):
     project = Project(tmp_path / "project")
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr(nets, "landlock_folder", lambda: None)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     forking.install(monkeypatch)
     return project
 

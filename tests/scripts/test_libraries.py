@@ -31,7 +31,7 @@ def test_a_run_in_a_folder_with_results(project, net):
                 os.system(f"rm -rf {at('latest')} && cp -r {at('out')} {at('latest')}")
 
         def trainer(steps):
-            args = TrainingArguments(at("out"), max_steps=steps, save_steps=1, save_total_limit=2, report_to=[])
+            args = TrainingArguments(at("out"), max_steps=steps, save_steps=1, save_total_limit=2)
             data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 8
             return Trainer(tiny(steps), args, train_dataset=data, callbacks=[Callback()])
 
@@ -42,7 +42,7 @@ def test_a_run_in_a_folder_with_results(project, net):
         finally:
             resumed.save_model(at("out"))
         assert open(at("runs.log")).read().split() == ["1", "2", "3"]
-        assert sorted(name for name in os.listdir(at("out")) if "-" in name) == ["checkpoint-2", "checkpoint-3"]
+        assert {name for name in os.listdir(at("out")) if "-" in name} == {"checkpoint-2", "checkpoint-3"}
         assert same(resumed.model, AutoModelForCausalLM.from_pretrained(at("out")))
         assert same(resumed.model, AutoModelForCausalLM.from_pretrained(at("best_model")))
     """)
@@ -80,7 +80,7 @@ def test_peft(project, net):
 def test_torch_and_numpy(project, net):
     project.run_twice("""
         import numpy as np, torch.distributed.checkpoint as dcp
-        path, values = at("out/model.safetensors"), torch.arange(3.0) + len(ROOT)
+        path, values = at("out/train.log"), torch.arange(3.0) + len(ROOT)
         torch.save(values, path)
         assert torch.load(path).equal(values) and torch.load(path, mmap=True).equal(values)
         torch.jit.trace(torch.nn.ReLU(), values).save(path)
@@ -110,9 +110,9 @@ def test_tokenizers(project, net):
         assert files == [at("out/vocab.json"), at("out/merges.txt")]
         assert tokenizers.ByteLevelBPETokenizer.from_file(*files).encode("some").tokens == ["some"]
         sentencepiece.SentencePieceTrainer.train(
-            input=at("runs.log"), model_prefix=at("out/pieces"), vocab_size=16, minloglevel=2
+            input=at("runs.log"), model_prefix=at("out/pieces"), model_type="char", minloglevel=2
         )
-        assert len(sentencepiece.SentencePieceProcessor(model_file=at("out/pieces.model"))) == 16
+        assert "w" in sentencepiece.SentencePieceProcessor(at("out/pieces.model")).encode("words", str)
     """
     project.run_twice(source)
 

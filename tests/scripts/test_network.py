@@ -10,7 +10,7 @@ from outsan.scripts.confinement import network
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(project, tmp_path, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             server.requests.append(self.command)
@@ -25,14 +25,19 @@ def server(tmp_path, monkeypatch):
         def log_message(self, *_):
             pass
 
-    from huggingface_hub import constants, hf_api
+    from huggingface_hub import constants, file_download, hf_api
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, address = [], f"http://127.0.0.1:{server.server_port}"
         for name, value in {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "hub")}.items():
             monkeypatch.setenv(name, value)
+        monkeypatch.delenv("HF_HUB_OFFLINE")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(hf_api.api, "endpoint", address)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -52,10 +57,10 @@ def test_training_opens_no_connection_except_to_download(project, net, server, t
         except OSError as error:
             assert was_refused(error)
         assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
-        path = huggingface_hub.hf_hub_download("me/model", "config.json", endpoint=address)
+        path = huggingface_hub.hf_hub_download("me/model", "config.json")
         open(path, "w").write("a twin")
         assert open(path).read() == "a twin"
-        path = huggingface_hub.hf_hub_download("me/model", "other.json", endpoint=address, local_dir="out")
+        path = huggingface_hub.hf_hub_download("me/model", "other.json", local_dir="out")
         assert open("out/other.json").read() == "{}"
     """)
     assert result.refused == [f"connect to 127.0.0.1:{server.server_port}"]
@@ -67,7 +72,8 @@ def test_nothing_is_uploaded(project, server):
     result = project.run("""
         import huggingface_hub, torch, transformers
         from outsan.scripts.confinement import Refused
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8))
+        config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8)
+        model = transformers.GPT2LMHeadModel(config)
         model.push_to_hub("me/model")
         huggingface_hub.upload_folder(repo_id="me/folder", folder_path="out")
         huggingface_hub.HfApi().delete_repo("me/old")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -91,15 +91,3 @@ def on_each_call(act: Callable[[Call], Any]) -> AbstractContextManager[None]:
             Overrides().wrap(trainer, name, functools.partial(answer, trainer, name))
 
     return on_each_trainer(prepare)
-
-
-def without_trackers(callbacks: Iterable[Any], note: Note) -> list[Any]:
-    """Leave out the callbacks, or their classes, that derive from one of transformers' integrations."""
-    kept = []
-    for callback in callbacks:
-        cls = callback if isinstance(callback, type) else type(callback)
-        if any(base.__module__.startswith("transformers.integrations") for base in cls.__mro__):
-            note(f"The tracker {cls.__name__} was left out.")
-        else:
-            kept.append(callback)
-    return kept

@@ -13,7 +13,6 @@ from typing import Any
 from outsan.checks.facts import Raised
 from outsan.checks.failure import Failure, failure_of
 from outsan.checks.stages.run import Run
-from outsan.scripts.trainers import without_trackers
 
 _REPLAY_SECONDS = 3
 # The events that a short run brings forward, and the field of the state that says when they really come.
@@ -22,11 +21,10 @@ _AT_AN_END = ("on_epoch_end", "on_train_end")
 
 
 def guard(run: Run, part: str = "callback") -> None:
-    """Leave out trackers and progress bars, and record the failures of the others as `part`."""
+    """Leave out progress bars, and record the failures of the other callbacks as `part`."""
     import transformers
 
     handler = run.trainer.callback_handler
-    handler.callbacks = without_trackers(handler.callbacks, run.journal.note)
     run.undo.set(handler, callbacks=[each for each in handler.callbacks if not _shows_progress(each)])
     for callback in handler.callbacks:
         guarded = _Guarded(run, part, type(callback).__name__)

@@ -44,12 +44,10 @@ class Files:
             "getcwdb": lambda _: os.fsencode(self.getcwd(real.getcwd)),
             "open": self.open_descriptor,
         }
-        return {
-            "posix": functions,
-            "_io": {"open": self.open, "open_code": self._read},
-            "shutil": {"rmtree": self.rmtree, "copyfile": self.copyfile},
-            "numpy.lib._datasource": {"_FileOpeners.__getitem__": _numpy_opener},
-        }
+        opening: dict[str, Wrapper] = {"open": self.open, "open_code": self._read}
+        trees: dict[str, Wrapper] = {"rmtree": self.rmtree, "copyfile": self.copyfile}
+        numpy: dict[str, Wrapper] = {"_FileOpeners.__getitem__": _numpy_opener}
+        return {"posix": functions, "_io": opening, "shutil": trees, "numpy.lib._datasource": numpy}
 
     def _read(self, original: Wrapper, /, path: Any, *args: Any, **options: Any) -> Any:
         if not isinstance(path, int):

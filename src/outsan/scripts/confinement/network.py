@@ -68,7 +68,7 @@ class Network:
             "huggingface_hub._snapshot_download": {"snapshot_download": self._download},
             "requests": {"Session.send": self._send},
             **{client: {"Client.send": self._send} for client in ("httpx", "httpx2")},
-            "transformers.trainer": {"get_reporting_integration_callbacks": self._no_trackers},
+            "transformers.trainer_callback": {"CallbackHandler.add_callback": self._add_callback},
             "wandb": {"init": self._start_wandb, "login": lambda *_, **__: True},
             "mlflow": dict.fromkeys(("set_tracking_uri", "set_registry_uri"), lambda *_, **__: None),
         }
@@ -78,10 +78,13 @@ class Network:
         self._journal.note("uploads", f"{name} {repository}".strip())
         return _Skipped(repository)
 
-    def _no_trackers(self, original: Wrapper, /, report_to: Any) -> list[Any]:
-        for tracker in original(report_to):
-            self._journal.note("uploads", f"the tracker {tracker.__name__}")
-        return []
+    def _add_callback(self, original: Wrapper, /, handler: object, callback: object) -> None:
+        """Every callback passes here before it is built, whether `report_to` or the script names it."""
+        cls = callback if isinstance(callback, type) else type(callback)
+        if any(base.__module__.startswith("transformers.integrations") for base in cls.__mro__):
+            self._journal.note("uploads", f"the tracker {cls.__name__}")
+        else:
+            original(handler, callback)
 
     def _start_wandb(self, original: Wrapper, /, *args: Any, **options: Any) -> Any:
         self._journal.note("uploads", "the tracker wandb")
