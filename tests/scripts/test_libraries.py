@@ -112,7 +112,10 @@ def test_tokenizers(project, net):
         sentencepiece.SentencePieceTrainer.train(
             input=at("runs.log"), model_prefix=at("out/pieces"), model_type="char", minloglevel=2
         )
-        assert "w" in sentencepiece.SentencePieceProcessor(at("out/pieces.model")).encode("words", str)
+        flags = f"--input={at('runs.log')} --model_prefix={at('line')} --model_type=char --minloglevel=2"
+        sentencepiece.SentencePieceTrainer.train(flags)
+        for name in ("out/pieces.model", "line.model"):
+            assert "w" in sentencepiece.SentencePieceProcessor(at(name)).encode("words", out_type=str)
     """
     project.run_twice(source)
 

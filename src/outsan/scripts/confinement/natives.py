@@ -64,8 +64,7 @@ class Natives:
             },
             "sentencepiece": {
                 "SentencePieceProcessor.LoadFromFile": reads(1, "arg"),
-                "SentencePieceTrainer._TrainFromMap": self._train_pieces,
-                "SentencePieceTrainer._TrainFromMap2": self._train_pieces,
+                "SentencePieceTrainer._Train": self._train_pieces,
             },
             "pyarrow.lib": {
                 **dict.fromkeys(("OSFile", "memory_map"), opens(0, "path")),
@@ -182,14 +181,17 @@ class Natives:
         written = map(Path, original(model, spare, *args, **options))
         return [str(file.replace(Path(folder, file.name))) for file in written]
 
-    def _train_pieces(self, original: Wrapper, /, options: dict[str, str], *args: Any) -> Any:
-        options = dict(options)
-        if "input" in options:
-            options["input"] = ",".join(map(self._readable, options["input"].split(",")))
+    def _train_pieces(self, original: Wrapper, /, arg: str | None = None, **options: Any) -> Any:
+        if arg:  # The options as a command line.
+            flags = (word.removeprefix("--").partition("=") for word in arg.split())
+            options = {key: value for key, _, value in flags}
+        if files := options.get("input"):
+            files = files if isinstance(files, list) else str(files).split(",")
+            options["input"] = [self._readable(str(file)) for file in files]
         if prefix := options.get("model_prefix"):
             self._writable(f"{prefix}.vocab", _REPLACE)
             options["model_prefix"] = self._writable(f"{prefix}.model", _REPLACE).removesuffix(".model")
-        return original(options, *args)
+        return original(**options)
 
 
 _MODELS, _LOADERS = ("BPE", "WordPiece", "WordLevel"), ("from_file", "read_file")
