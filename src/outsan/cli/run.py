@@ -35,9 +35,10 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
     run.add_argument("--spill", metavar="FOLDER", help="keep predictions on disk, in this folder")
     run.add_argument(
         "--loss",
-        choices=("stock", "exact"),
-        default="stock",
-        help="Trainer's mean of batch means (the default), or the mean over all counted labels",
+        choices=("auto", "exact", "stock"),
+        default="auto",
+        help="the mean over all counted labels, where the trainer's loss allows it (the default) or else an "
+        "error; or Trainer's mean of batch means",
     )
     run.set_defaults(execute=_execute, refuse=run.error)
 

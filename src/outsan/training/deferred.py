@@ -34,14 +34,14 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (torch.atleast_1d, Tensor.cpu, Tensor.detach, Tensor.repeat):
+        if function in (torch.atleast_1d, Tensor.cpu, Tensor.detach):
             return args[0]
         if function is torch.cat and all(type(part) is cls for part in args[0]):
             return cls.of(args[0][0].read, range(args[0][0].steps.start, args[0][-1].steps.stop))
         raise OutsanValueError(
             f"This trainer's evaluation_loop calls {getattr(function, '__name__', function)} on a gathered "
             "value, which outsan keeps until the loop ends. Do that in preprocess_logits_for_metrics or "
-            "compute_metrics, or gather with accelerator.gather_for_metrics and patch with loss='stock'."
+            "compute_metrics, or gather with accelerator.gather_for_metrics."
         )
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]

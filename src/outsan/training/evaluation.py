@@ -18,11 +18,19 @@ from outsan.collect.store import Store, device_for
 from outsan.errors import OutsanValueError, StructureMismatchError
 from outsan.paths import Keys
 from outsan.plain.tree import Plain, leaves, map_leaves, nodes, refill, replace
+from outsan.training.exact_loss import NoExactLoss
 from outsan.training.loader import Loader
 from outsan.training.measuring import Measurements
 from outsan.training.options import IGNORED
+from outsan.training.overrides import Overrides
+from outsan.training.reported_loss import ReportedLoss, do_without_exact_loss
 from outsan.training.runner import Batch, Runner
-from outsan.training.step import count_rows
+from outsan.training.step import count_rows, splits_sequences
+
+_HIDDEN_FILLERS = (
+    "this dataloader does not show which examples it repeats to fill the last batches. Return it from "
+    "get_eval_dataloader, or give its dataset a length."
+)
 
 
 class _Status(NamedTuple):
@@ -32,11 +40,16 @@ class _Status(NamedTuple):
     tensors: int
     lists: dict[Keys, bool]
     stacked: set[Keys]
-    loss: tuple[float, int] | list[int]  # The exact loss's sum and count, or the examples to get them from.
+    # The exact loss's sum and count, the examples to get them from, or why there is no exact loss.
+    loss: tuple[float, int] | list[int] | str
 
 
 class Evaluation:
-    """Records each step, and joins the records when the loop reads them."""
+    """Records each step, and joins the records when the loop reads them.
+
+    Attributes:
+        loss: The exact loss so far. None if the trainer's own is to be reported.
+    """
 
     def __init__(self, runner: Runner, loader: Loader, predicting: bool) -> None:
         self._runner, self._loader, self._options, self._ranks = runner, loader, runner.options, runner.ranks
@@ -57,7 +70,10 @@ class Evaluation:
         self._latest: dict[str, Any] = {}
         self._latest_inputs: Any = None
         self._stacked: set[Keys] = set()
-        self._losses: list[tuple[float, int]] = []
+        self.loss = None if self._options.loss == "stock" else ReportedLoss(runner.trainer, self._options)
+        runner.exact_loss = self.loss
+        if self.loss and splits_sequences(runner.trainer):
+            self.loss.failure = "each rank holds only a part of each sequence, under context parallelism."
         shard = loader.shard_index(self._ranks.rank, runner.trainer.accelerator)
         shards = self._ranks.all_gather(shard, "is starting to evaluate")
         self._first_of_shard = shards.index(shards[self._ranks.rank]) == self._ranks.rank
@@ -77,9 +93,9 @@ class Evaluation:
                 )
             self._measurements.lists |= status.lists
             self._stacked |= status.stacked
-            self._losses.append(status.loss if isinstance(status.loss, tuple) else self._loss_of(status.loss))
+            self._add_loss(status.loss)
         if batch.values and alone is not None:
-            self._latest = self._unstack(batch.values if self._ranks.size == 1 else self._join(alone, False))
+            self._latest = self._finished(batch.values if self._ranks.size == 1 else self._join(alone, False))
             if self._kept and not self._concatenated:
                 self._ranks.run(self._keep_latest)
         self.steps += 1
@@ -93,9 +109,9 @@ class Evaluation:
         if wanted and not self._loader.indexed:
             self._latest_inputs = copy.copy(inputs)
         batch = self._runner.run(inputs)
-        values, terms = batch.values, batch.terms
-        if (values or terms) and self._loader.hides_fillers:
-            self._options.warn("hidden fillers")
+        values = batch.values
+        if values and self._loader.hides_fillers:
+            raise OutsanValueError(f"Some examples would be predicted twice, because {_HIDDEN_FILLERS}")
         if (
             values
             and self._kept
@@ -103,31 +119,49 @@ class Evaluation:
             and not (self._loader.indexed and self._concatenated)
         ):
             self._options.warn("unsorted")
-        if values and "loss" in self._runner.included and (terms or _is_one_number(batch.loss)):
-            values["losses"] = (
-                terms.means(len(positions)) if terms else batch.loss.detach().repeat(len(positions))
-            )
+        if values and "loss" in self._runner.included and (batch.terms or _is_one_number(batch.loss)):
+            values["losses"] = self._both_losses(batch, len(positions))
         if values and wanted and self._kept and self._concatenated:
             self._store.add(map_leaves(_widen, values), positions, number=self.steps)
         if values and wanted and alone is not None:
             alone.add(values, positions, number=self.steps)
-        loss = (terms.total(len(real), len(positions)) or real) if terms and wanted else (0.0, 0)
+        loss: Any = (0.0, 0)
+        if self.loss and batch.loss is not None:
+            if batch.terms and wanted:
+                loss = batch.terms.total(len(real), len(positions)) or real
+            loss = self.loss.failure or (_HIDDEN_FILLERS if self._loader.hides_fillers else loss)
         fields = [*batch.returned] if batch.loss is None else ["loss", *batch.returned]
         return batch, _Status(fields, len(leaves(batch.returned)), batch.lists, batch.stacked, loss)
 
-    def _loss_of(self, positions: list[int]) -> tuple[float, int]:
-        if not self._loader.indexed:
-            raise OutsanValueError(
-                "loss='exact' cannot leave out the examples that fill this stream's last batch, because the "
-                "batch does not have one row per example. Use a dataset that can be indexed."
-            )
-        collate = partial(self._loader.collate, positions)
-        return self._runner.probe(collate, lambda batch: batch.terms and batch.terms.total(1, 1)) or (0.0, 0)
+    def _both_losses(self, batch: Batch, examples: int) -> Tensor:
+        """For each example, its batch's loss and its own. A later batch may decide which is reported."""
+        exact = stock = batch.loss.detach().mean().cpu().repeat(examples)
+        try:
+            exact = batch.terms.means(examples) if batch.terms else stock
+        except NoExactLoss as error:
+            assert self.loss is not None
+            self.loss.failure = str(error)
+        return torch.stack([stock, exact], 1)
 
-    def exact_loss(self, _steps: range) -> Any:
-        """The exact loss, as the array of losses whose mean the loop reports."""
-        total, count = torch.tensor(self._losses, dtype=torch.float64, device="cpu").sum(0)
-        return (total / count)[None].numpy()
+    def _add_loss(self, found: tuple[float, int] | list[int] | str) -> None:
+        """Take in what one rank has found. All ranks do this alike."""
+        if self.loss is None:
+            return
+        if isinstance(found, list) and not self._loader.indexed:
+            found = (
+                "this stream's last batch does not have one row per example, so the examples that fill it "
+                "cannot be left out. Use a dataset that can be indexed."
+            )
+        if isinstance(found, list):
+            loss, collate = self.loss, partial(self._loader.collate, found)
+            found = self._runner.probe(
+                collate, lambda b: b.terms.total(1, 1) if b.terms else loss.failure
+            ) or (0.0, 0)
+        if isinstance(found, str):
+            self.loss = self._runner.exact_loss = None
+            do_without_exact_loss(self._options, found)
+        else:
+            self.loss.add(*found)
 
     def _keep_latest(self) -> None:
         self._store.add(map_leaves(_widen, self._latest), number=self.steps)
@@ -139,7 +173,7 @@ class Evaluation:
         if self._kept and steps not in self._arrays:
             store, self._store = self._store, Store(IGNORED, folder=self._options.spill)
             joined = self._join(store, sort and self._loader.shuffled and self._loader.indexed)
-            self._arrays[steps] = map_leaves(Tensor.numpy, self._unstack(joined or {}))
+            self._arrays[steps] = map_leaves(Tensor.numpy, self._finished(joined or {}))
         return self._arrays.get(steps, {})
 
     def for_metrics(self) -> dict[str, Any]:
@@ -153,7 +187,10 @@ class Evaluation:
             return {name: read[0][name] for name in names if len(read) == 1}
         return {name: [step[name] for step in read] for name in names}
 
-    def _unstack(self, values: Plain) -> Plain:
+    def _finished(self, values: Plain) -> Plain:
+        """Stored `values` in the form that the loop is to get."""
+        if "losses" in values:
+            values = values | {"losses": values["losses"][:, int(self.loss is not None)].contiguous()}
         for keys, node in list(nodes(values)) if self._stacked else ():
             values = replace(values, keys, node.unbind(1)) if keys in self._stacked else values
         return values
@@ -182,7 +219,9 @@ class Evaluation:
                 own = self._ranks.rank == record.rank
                 rows = _rows_of(self._latest_inputs, slots, len(positions)) if own else {}
             collate = self._ranks.all_gather(rows, "is measuring")[record.rank].copy
-        return self._runner.probe(collate, lambda batch: read(batch.values))
+        with Overrides() as overrides:
+            overrides.set(self._runner, exact_loss=None)
+            return self._runner.probe(collate, lambda batch: read(batch.values))
 
 
 def _rows_of(inputs: Mapping[str, Any], slots: Sequence[int], examples: int) -> dict[str, Any]:

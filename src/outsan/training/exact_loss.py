@@ -1,22 +1,26 @@
-"""The loss of each label, computed from logits and labels and confirmed against the trainer's own loss."""
+"""Finds the formula that gives the trainer's own loss, and with it the loss of each row of a batch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from outsan.errors import OutsanValueError
-from outsan.training.options import IGNORED, Options
+from outsan.training.formulas import Losses, formulas, scores_and_labels
+from outsan.training.loader import ranks_per_batch
+from outsan.training.options import Options
 
-# Logits are reduced in pieces of this many values, so that no second tensor of their size is needed. On a
-# CPU, a piece that fits the cache takes half the time.
-_CPU_PIECE, _PIECE = 1 << 18, 1 << 24
-_SQUARED = "mean squared error"
+# The relative error of a mean that is taken in float32.
+_TOLERANCE = 3e-5
+
+
+class NoExactLoss(OutsanValueError):
+    """There is no exact loss. The message is the reason alone, to follow a "because"."""
 
 
 class Terms(NamedTuple):
@@ -30,72 +34,73 @@ class Terms(NamedTuple):
         if real != examples != len(self.sums):
             return None
         rows = None if real == examples else real
-        return float(self.sums[:rows].sum()), int(self.counts[:rows].sum())
+        return sum(self.sums.tolist()[:rows]), sum(self.counts.tolist()[:rows])
 
     def means(self, examples: int) -> Tensor:
         """The loss of each example. It is NaN where no label counts."""
         if len(self.sums) != examples:
-            raise OutsanValueError(
-                f"loss='exact' cannot give each example's loss, because a batch of {examples} examples has "
-                f"{len(self.sums)} rows of labels. Take 'loss' out of include_for_metrics."
+            raise NoExactLoss(
+                f"a batch of {examples} examples has {len(self.sums)} rows of labels, so they have no loss "
+                "of their own. Take 'loss' out of include_for_metrics."
             )
         return (self.sums / self.counts).float()
 
 
-class NoExactLoss(OutsanValueError):
-    """No known formula gives the trainer's loss."""
+class Scored(NamedTuple):
+    """What a step's loss was made from.
+
+    Attributes:
+        output: The model's output.
+        items: The `num_items_in_batch` that `compute_loss` was given.
+    """
+
+    output: Any = None
+    items: Any = None
 
 
-# A formula gives the loss at each label as torch computes it, the correction for torch's rounding, and
-# whether the label counts. It gives None if it does not fit these tensors.
-Formula = Callable[[Tensor, Tensor], "tuple[Tensor, Tensor, Tensor] | None"]
+class _Fit(NamedTuple):
+    """How well one reading of a formula explains the trainer's loss.
+
+    Attributes:
+        ratio: The trainer's loss over this reading's.
+        aux: What is taken for the model's auxiliary loss.
+    """
+
+    error: float
+    ratio: float
+    aux: float
 
 
-def _cross_entropy(shifted: bool, smoothing: float, from_prefix: bool = False) -> Formula:
-    """With `from_prefix`, the last position in front of the tokens predicts the first label, as in PEFT."""
+class _Candidate:
+    """One formula's losses for a batch, with an entry for each tensor of labels."""
 
-    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-        *positions, classes = logits.shape
-        if labels.is_floating_point() or not positions or (shifted and labels.ndim < 2):
-            return None
-        # Prompt tuning and some multimodal models put positions of their own in front.
-        prefix = max(positions[1] - labels.shape[1], 0) if len(positions) == labels.ndim == 2 else 0
-        if from_prefix and not prefix:
-            return None
-        if shifted:
-            kept, prefix = (labels, prefix - 1) if from_prefix else (labels[..., 1:], prefix)
-            labels = functional.pad(kept, (prefix, 1), value=IGNORED)
-        elif prefix:
-            labels = functional.pad(labels, (prefix, 0), value=IGNORED)
-        if labels.numel() != math.prod(positions):
-            return None
-        labels = labels.reshape(-1).long()
-        counted = (labels >= 0) & (labels < classes)
-        rows, labels, wanted = logits.reshape(-1, classes), labels * counted, counted.tolist()
-        terms, corrections = labels.new_zeros((2, len(labels)), dtype=torch.float32)
-        size = max((_CPU_PIECE if rows.is_cpu else _PIECE) // classes, 1)
-        for piece in (slice(start, start + size) for start in range(0, len(rows), size)):
-            if any(wanted[piece]):  # Padding and prompts are often most of a batch.
-                log_probs = rows[piece].float().log_softmax(-1)
-                terms[piece] = functional.nll_loss(log_probs, labels[piece], reduction="none")
-                if smoothing:
-                    terms[piece] = (1 - smoothing) * terms[piece] - smoothing * log_probs.mean(-1)
-                # On a CPU, log_softmax adds in sequence, and so loses the smallest probabilities of a large
-                # vocabulary. `sum` adds in a tree, and finds them.
-                corrections[piece] = log_probs.exp_().sum(-1).log()
-        return terms, corrections, counted
+    def __init__(self, losses: list[Losses]) -> None:
+        self.losses = losses
+        self.rows = [Terms(each.values.sum(1, dtype=torch.float64), each.counted.sum(1)) for each in losses]
 
-    return formula
+    def rounded(self, dtype: torch.dtype) -> _Candidate:
+        return _Candidate([each._replace(values=each.values.to(dtype)) for each in self.losses])
 
+    def means(self, items: float | None, replicas: int) -> Iterator[float]:
+        """The ways to average it. First, the mean of each tensor's mean, as a model takes it."""
+        rows = [(sums.tolist(), counts.tolist()) for sums, counts in self.rows]
+        yield sum(_divide(sum(sums), sum(counts)) for sums, counts in rows) / len(rows)
+        sums, counts = rows[0]
+        if items:
+            yield from (sum(sums) / items / each for each in {1, replicas})
+        if replicas > 1:  # DataParallel deals the rows out, and Trainer takes the mean of the means.
+            size = -(-len(sums) // replicas)
+            parts = [slice(start, start + size) for start in range(0, len(sums), size)]
+            means = [_divide(sum(sums[part]), sum(counts[part])) for sums, counts in rows for part in parts]
+            yield sum(means) / len(means)
 
-def _elementwise(loss: Callable[..., Tensor]) -> Formula:
-    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-        if labels.numel() != logits.numel():
-            return None
-        terms = loss(logits.float(), labels.float().view_as(logits), reduction="none")
-        return terms, torch.zeros_like(terms), torch.ones_like(terms, dtype=torch.bool)
-
-    return formula
+    def terms(self, mask: Any) -> Terms:
+        """The terms of each row, without a first token that is predicted from the padding on its left."""
+        (values, counted, _, next_token), rows = self.losses[0], self.rows
+        if next_token and (padding := _left_padding(mask, counted)) is not None:
+            counted = counted & (torch.arange(counted.shape[1], device="cpu") != padding[:, None] - 1)
+            rows = [Terms(values.where(counted, 0.0).sum(1, dtype=torch.float64), counted.sum(1)), *rows[1:]]
+        return rows[0] if len(rows) == 1 else Terms(*(sum(each) for each in zip(*rows, strict=True)))
 
 
 class ExactLoss:
@@ -103,96 +108,111 @@ class ExactLoss:
 
     def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer, self._options = trainer, options
-        self._formulas: dict[str, Formula] = {}
-        for smoothing in dict.fromkeys([trainer.args.label_smoothing_factor, 0.0]):
-            name = "smoothed cross-entropy" if smoothing else "cross-entropy"
-            self._formulas[f"shifted {name}"] = _cross_entropy(True, smoothing)
-            self._formulas[f"shifted {name} from a prefix"] = _cross_entropy(True, smoothing, True)
-            self._formulas[name] = _cross_entropy(False, smoothing)
-        self._formulas[_SQUARED] = _elementwise(functional.mse_loss)
-        self._formulas["binary cross-entropy"] = _elementwise(functional.binary_cross_entropy_with_logits)
+        self._formulas = formulas(trainer.args.label_smoothing_factor)
 
-    def confirm(self, loss: Tensor | None, output: Any, inputs: Mapping[str, Any]) -> Terms | None:
-        """The terms of a batch, given the `loss` of the trainer's step and the `output` that it came from."""
-        if loss is None:
+    def confirm(self, loss: Tensor | None, scored: Scored, inputs: Mapping[str, Any]) -> Terms | None:
+        """The terms of a batch, given the `loss` of the trainer's step. None if there is no loss.
+
+        Raises:
+            NoExactLoss: No formula gives this loss and those of the earlier batches.
+        """
+        if not isinstance(loss, Tensor):
             return None
-        pairs, reported = self._pairs(output, inputs), float(loss.detach().float().mean())
-        found = {name: both for name, formula in self._formulas.items() if (both := _terms(formula, pairs))}
-        errors = {
-            # A logarithm near 0 is a difference of larger numbers, and has their rounding.
-            (name, extra): _distance(mean, terms, reported - extra, 1e-30 if name == _SQUARED else 0.1)
-            for name, (mean, terms) in found.items()
-            for extra in self._aux(output)
-        }
-        # The model may have worked in the precision of its logits.
-        tolerance = max(3e-5, *(2 * torch.finfo(t.dtype).eps for t in (loss, *(each for each, _ in pairs))))
-        best = min(errors, key=errors.__getitem__, default=None)
-        if best is None or errors[best] > tolerance:
-            means = ", ".join(f"{name} gives {mean:.6g}" for name, (mean, _) in found.items())
-            means = means or "its logits and labels fit no cross-entropy and no mean squared error"
+        pairs = scores_and_labels(scored.output, inputs, self._trainer.label_names)
+        found = {}
+        for name, formula in self._formulas.items() if pairs else ():
+            losses = [each for pair in pairs if (each := formula(*pair)) is not None]
+            if len(losses) == len(pairs):
+                found[name] = _Candidate(losses)
+        if not found:
             raise NoExactLoss(
-                f"loss='exact' cannot reproduce this trainer's loss: its step gives {reported:.6g} for a "
-                f"batch, but {means}. It may weight classes or add terms of its own. Patch with loss='stock'."
+                "the trainer's step gives no logits and labels that fit a cross-entropy or a squared error."
             )
-        close = {name for (name, _), error in errors.items() if error <= tolerance}
-        self._formulas = {name: formula for name, formula in self._formulas.items() if name in close}
-        if best[1]:
+        reported = float(loss if loss.numel() == 1 else loss.float().mean())
+        fits = {name: self._fit(each, reported, scored) for name, each in found.items()}
+        tolerance = exactly = max(_TOLERANCE, 2 * torch.finfo(loss.dtype).eps)
+        if min(fits.values()).error > tolerance and (half := _half_precision(pairs[0][0])):
+            # Under CUDA's autocast, cross_entropy rounds each log-probability to 16 bits, and then takes
+            # their mean in float32. Other code rounds at other places, which only a wider tolerance covers.
+            rounded = {name: self._fit(each.rounded(half), reported, scored) for name, each in found.items()}
+            if min(rounded.values()).error <= tolerance:
+                fits = rounded
+            else:
+                tolerance = 2 * torch.finfo(half).eps
+        best = min(fits, key=fits.__getitem__)
+        if fits[best].error > tolerance:
+            means = ", ".join(f"{name} gives {next(each.means(None, 1)):.6g}" for name, each in found.items())
+            raise NoExactLoss(
+                f"the trainer's step gives {reported:.6g} for a batch, but {means}. It may weight classes or "
+                "add terms of its own."
+            )
+        self._formulas = {name: self._formulas[name] for name, fit in fits.items() if fit.error <= tolerance}
+        if fits[best].aux:
             self._options.warn("aux_loss")
-        return found[best[0]][1]
+        terms = found[best].terms(inputs.get("attention_mask"))
+        # What may be rounding may also be a small term of the user's, so it stays in.
+        return terms if fits[best].error <= exactly else terms._replace(sums=terms.sums * fits[best].ratio)
 
-    def _pairs(self, output: Any, inputs: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor of labels with its logits: `logits`, or the first outputs, as in question answering."""
-        names = ["shift_labels"] if "shift_labels" in inputs else self._trainer.label_names or ["labels"]
-        has_logits = isinstance(output, Mapping) and "logits" in output
-        names = ["labels"] if has_logits and "labels" in names else names
-        labels = [value for name in names if isinstance(value := inputs.get(name), Tensor) and value.ndim]
-        fields = (
-            output.values()
-            if isinstance(output, Mapping)
-            else output
-            if isinstance(output, tuple | list)
-            else [output]
+    def _fit(self, candidate: _Candidate, reported: float, scored: Scored) -> _Fit:
+        items = scored.items.flatten()[0].item() if isinstance(scored.items, Tensor) else scored.items
+        if not any(each.counts.tolist().count(0) < len(each.counts) for each in candidate.rows):
+            # The mean of nothing is NaN in torch, and 0 in TRL.
+            return _Fit(0.0 if math.isnan(reported) or not reported or _aux(scored) else math.inf, 1.0, 0.0)
+        slack = candidate.losses[0].slack
+        return min(
+            _Fit(_error(mean, reported / factor - aux, slack), _divide(reported / factor - aux, mean), aux)
+            for mean in candidate.means(items, max(self._trainer.args.n_gpu, 1))
+            for factor in self._factors
+            for aux in self._weighted_aux(scored)
         )
-        if has_logits:
-            fields = [output["logits"]]
-        logits = [
-            each.detach()
-            for each in fields
-            if isinstance(each, Tensor) and each.ndim and each.is_floating_point()
-        ]
-        return [(first, second.to(first.device)) for first, second in zip(logits, labels, strict=False)]
 
-    def _aux(self, output: Any) -> Iterator[float]:
+    @cached_property
+    def _factors(self) -> set[int]:
+        """What Trainer may multiply the loss by, to make up for counting the labels of all ranks."""
+        accelerator = self._trainer.accelerator
+        if not getattr(self._trainer.args, "average_tokens_across_devices", False):
+            return {1}
+        return {1, accelerator.num_processes, accelerator.num_processes // ranks_per_batch(accelerator)}
+
+    def _weighted_aux(self, scored: Scored) -> Iterator[float]:
         """What a mixture of experts may have added to the loss. Its weight has a different name in each."""
         yield 0.0
-        aux = output.get("aux_loss") if isinstance(output, Mapping) else None
-        if isinstance(aux, Tensor) and aux.numel() == 1:
+        if aux := _aux(scored):
             config = getattr(self._trainer.model, "config", None)
             for owner in (self._trainer, config, *getattr(config, "__dict__", {}).values()):
                 settings = getattr(owner, "__dict__", {}).items()
-                yield from (
-                    float(aux) * value for key, value in settings if "aux" in key and type(value) is float
-                )
-            yield float(aux)
+                yield from (aux * value for key, value in settings if "aux" in key and type(value) is float)
+            yield aux
 
 
-def _terms(formula: Formula, pairs: list[tuple[Tensor, Tensor]]) -> tuple[float, Terms] | None:
-    """The loss as a model computes it, which is a mean of each pair's mean, and the corrected terms."""
-    by_pair = []
-    for logits, labels in pairs:
-        if (found := formula(logits, labels)) is None:
-            return None
-        *values, counted = (each.reshape(len(labels), -1).cpu() for each in found)
-        by_pair.append([*(each.double().where(counted, 0.0).sum(1) for each in values), counted.sum(1)])
-    if not by_pair:
-        return None
-    sums, corrections, counts = (torch.stack(each) for each in zip(*by_pair, strict=True))
-    return float((sums.sum(1) / counts.sum(1)).mean()), Terms((sums + corrections).sum(0), counts.sum(0))
+def _aux(scored: Scored) -> float:
+    aux = scored.output.get("aux_loss") if isinstance(scored.output, Mapping) else None
+    return float(aux.float().mean()) if isinstance(aux, Tensor) else 0.0
 
 
-def _distance(mean: float, terms: Terms, loss: float, least_scale: float) -> float:
-    if not terms.counts.any():  # The mean of nothing is NaN in torch, and 0 in TRL.
-        return 0.0 if math.isnan(loss) or not loss else math.inf
+def _error(mean: float, loss: float, slack: float) -> float:
+    """The relative error of `mean`, of which `slack` counts as no more than the tolerance."""
     if not (math.isfinite(mean) and math.isfinite(loss)):
         return 0.0 if math.isfinite(mean) == math.isfinite(loss) else math.inf
-    return abs(mean - loss) / max(abs(loss), least_scale)
+    return abs(mean - loss) / max(abs(loss) + slack / _TOLERANCE, 1e-30)
+
+
+def _divide(total: float, count: float) -> float:
+    return total / count if count else math.nan
+
+
+def _half_precision(scores: Tensor) -> torch.dtype | None:
+    """The 16-bit dtype that `scores` were computed in. accelerate has widened them by now."""
+    sample = scores[(0,) * (scores.ndim - 2)][:64, ...].flatten()[:4096]
+    halves = (torch.bfloat16, torch.float16)
+    fitting = (half for half in halves if torch.equal(sample.to(half).to(sample.dtype), sample))
+    return scores.dtype if scores.dtype in halves else next(fitting, None)
+
+
+def _left_padding(mask: Any, counted: Tensor) -> Tensor | None:
+    """The number of padding tokens in front of each row, if there are any."""
+    if not (isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == len(counted)):
+        return None
+    if mask.shape[1] - counted.shape[1] not in (0, 1) or all(mask[:, 0].tolist()):
+        return None
+    return (mask.cpu().cumsum(1) == 0).sum(1)

@@ -9,10 +9,11 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence, Sized
 from functools import partial
+from multiprocessing.sharedctypes import RawArray
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset, get_worker_info
 
 from outsan.errors import OutsanValueError
 from outsan.training.overrides import Overrides
@@ -46,6 +47,28 @@ class _Watched:
         return self.unread.popleft() if self.unread else []
 
 
+class _WatchedInWorkers(_Watched):
+    """A stream that workers read. Each counts in shared memory, and may be some batches ahead."""
+
+    def __init__(self, source: Any, workers: int) -> None:
+        super().__init__(source, keep=False)
+        self._read, self._delivered, self._turn = RawArray("q", workers), [0] * workers, 0
+
+    def _note(self, item: Any) -> Any:
+        self._read[getattr(get_worker_info(), "id", 0)] += 1
+        return item
+
+    def left_at_next_step(self, per_step: int) -> int | None:
+        """How many examples, at least, the worker whose batch comes next had left. None if none has read."""
+        # Workers take turns, and one that has run out is passed over.
+        for worker in (turn % len(self._read) for turn in range(self._turn, self._turn + len(self._read))):
+            if (left := self._read[worker] - self._delivered[worker]) > 0:
+                self._delivered[worker] += per_step
+                self._turn = worker + 1
+                return int(left)
+        return None
+
+
 class Loader:
     """Follows a dataloader, through the attributes that torch and accelerate give it.
 
@@ -70,12 +93,15 @@ class Loader:
         # Any other order is the user's own, who may be undoing it afterwards.
         self.shuffled = self._strided or type(self._sampler).__name__ == "LengthGroupedSampler"
         self.indexed = self.hides_fillers = False
-        self._own = _Watched(batch_sampler, keep=True)
+        self._own, self._had = _Watched(batch_sampler, keep=True), 0
 
         # A shard reads what all ranks get before it yields its own part, and adds the fillers.
         source = "batch_sampler" if hasattr(self._shard, "batch_sampler") else "dataset"
         self._unsharded = _Watched(getattr(self._shard, source, None), keep=source == "batch_sampler")
-        if self._shard is not None and (self._unsharded.keep or not self._workers):
+        if self._shard is not None and self._workers and not self._unsharded.keep:
+            self._unsharded = _WatchedInWorkers(self._unsharded.source, self._workers)
+            overrides.set(base, in_order=True, persistent_workers=False)  # Old workers would not count.
+        if self._shard is not None:
             overrides.set(self._shard, **{source: self._unsharded})
         if not (isinstance(dataset, IterableDataset) or batch_sampler is None or self._dispatched):
             overrides.on_exit(partial(_point_workers, base, batch_sampler, getattr(base, "in_order", True)))
@@ -104,6 +130,7 @@ class Loader:
     def positions(self, step: int, rank: int, rows: int) -> list[int]:
         """The dataset position of each example of the batch at `step`. A filler's position `p` is `~p`."""
         keys, shard = self._own.next_batch(), self._shard
+        self._had = self._had if step else 0
         self.indexed = bool(keys) and all(isinstance(key, Integral) and key >= 0 for key in keys)  # type: ignore[operator]
         size: Any = getattr(self._batches if shard is None else shard, "batch_size", None)
         if size and getattr(shard, "split_batches", False):
@@ -115,11 +142,13 @@ class Loader:
         elif self._strided:
             sampler = self._sampler
             total = len(getattr(sampler, "dataset", self._dataloader.dataset))
-            real = len(range(sampler.rank, total, sampler.num_replicas)) - step * size if size else real
-            self.hides_fillers = not size and total < sampler.total_size
+            real = len(range(sampler.rank, total, sampler.num_replicas)) - self._had
+            self._had += len(keys) or size or rows
         elif shard is not None and not shard.drop_last:
             if self._unsharded.count and self._unsharded.keep:
                 real = self._real_in_batch(keys, size)
+            elif left := self._left_in_worker(examples * shard.num_processes):
+                real = left - shard.process_index * examples
             else:
                 total = self._unsharded.count or self._by_length(step, examples, bool(size))
                 real = total - (step * shard.num_processes + shard.process_index) * examples
@@ -144,8 +173,12 @@ class Loader:
             )
         return len(given)
 
+    def _left_in_worker(self, per_step: int) -> int | None:
+        watched = self._unsharded
+        return watched.left_at_next_step(per_step) if isinstance(watched, _WatchedInWorkers) else None
+
     def _by_length(self, step: int, examples: int, uniform: bool) -> int:
-        """How many real examples the ranks have had, if workers read them or the loop had begun unwatched."""
+        """How many real examples the ranks have had, if the loop had begun unwatched."""
         per_step, stream = examples * self._shard.num_processes, not self._unsharded.keep
         had: int = (step + 1) * per_step
         if not getattr(self._dataloader, "end_of_dataloader", True):

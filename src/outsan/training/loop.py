@@ -15,15 +15,16 @@ from typing import Any
 import torch
 
 from outsan.collect.ranks import Ranks
-from outsan.errors import OutsanValueError
 from outsan.training.deferred import Deferred
 from outsan.training.evaluation import Evaluation
 from outsan.training.loader import Loader
 from outsan.training.options import Options
 from outsan.training.overrides import Overrides
+from outsan.training.reported_loss import FollowedLoss, do_without_exact_loss
 from outsan.training.runner import Runner, ranks_of
 
 _FIELDS = ("predictions", "label_ids", "inputs", "losses")
+_OWN_WAY = "this trainer does not gather its losses as Trainer's evaluation_loop does with torch.distributed."
 
 
 def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool, overrides: Overrides) -> Any:
@@ -42,6 +43,8 @@ def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool,
             raise
     if own.involves_all_ranks:  # Hear of an exception that another rank met after its last step.
         own.ranks.all_gather(None, "has finished evaluating")
+    if own.loss_is_unread:
+        do_without_exact_loss(options, _OWN_WAY)
     return output
 
 
@@ -71,7 +74,7 @@ class _Loop:
         self._gather: object = None
         self._returned: list[tuple[str, Any]] = []  # The values of this step that are not yet gathered.
         self._preprocessed: Any = None
-        self._gathers = self._in_loop = self._paused = False
+        self._gathers = self._in_loop = self._paused = self.loss_is_unread = False
         ranks = ranks_of(trainer)
         self.ranks, self._own_way = ranks or Ranks(), ranks is None
 
@@ -111,12 +114,10 @@ class _Loop:
             self._stop()
             self._own_way = True
         if not self.involves_all_ranks:
-            if self._options.exact_loss:
-                raise OutsanValueError(
-                    "loss='exact' needs Trainer's evaluation_loop and torch.distributed, and this trainer "
-                    "evaluates in another way. Patch with loss='stock'."
-                )
-            return self._step(model, inputs, *args, **kwargs)
+            result = self._step(model, inputs, *args, **kwargs)
+            if result[0] is not None and self._options.loss != "stock":
+                do_without_exact_loss(self._options, _OWN_WAY)
+            return result
         if not running:
             self._start(Runner(self._trainer, self._options, self.ranks, self._step, model, args, kwargs))
         assert self._evaluation is not None
@@ -130,9 +131,17 @@ class _Loop:
         }
         self._returned, self._preprocessed = list(returned.items()), batch.values.get("predictions")
         loss = batch.loss
-        if loss is not None and self._options.exact_loss:
-            loss = Deferred.of(self._evaluation.exact_loss, range(0))
+        self.loss_is_unread = loss is not None and self._evaluation.loss is not None
+        if self.loss_is_unread and torch.is_tensor(loss):
+            loss = FollowedLoss.of(loss, partial(self._exact_loss, self._evaluation))
         return loss, returned.get("predictions"), returned.get("label_ids")
+
+    def _exact_loss(self, evaluation: Evaluation) -> Any:
+        """None if there is none, or if the loop reads its losses before it has taken its last step."""
+        if evaluation.loss is None or vars(self._trainer).get("gather_function") is self._gather:
+            return None
+        self.loss_is_unread = False
+        return evaluation.loss.as_array()
 
     def _start(self, runner: Runner) -> None:
         self._stop()
@@ -181,6 +190,8 @@ class _Loop:
         return self._follow(name, self._preprocessed if name and self.ranks.size == 1 else own(value, *args))
 
     def _gather_function(self, own: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(value) is FollowedLoss:
+            return FollowedLoss.of(own(value.as_subclass(torch.Tensor), *args, **kwargs), value.exact)
         name = self._field(value)
         if name is None or self._evaluation is None:
             return value if type(value) is Deferred else own(value, *args, **kwargs)

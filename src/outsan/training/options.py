@@ -20,9 +20,6 @@ _WARNINGS = {
     "fillers": "The last rows of {place} include examples that were repeated to fill the last batch, as its "
     "rows cannot be matched to examples. Drop it, or choose a batch size whose product with the number of "
     "ranks divides the dataset's length.",
-    "hidden fillers": "Some examples may be repeated to fill the last batches, and this dataloader does not "
-    "show which, as when workers read an iterable dataset that has no length. For such a dataset, leave "
-    "dispatch_batches on, or set dataloader_num_workers=0.",
     "order": "Predictions and labels are in the sampler's order, not the dataset's, because the rows of "
     "{place} cannot be sorted by example. Drop that value, or evaluate without grouping by length.",
     "unsorted": "Predictions and labels are in the sampler's order, not the dataset's, because the batches "
@@ -41,6 +38,8 @@ _WARNINGS = {
     "unmeasured padding": "The padding that the dataset's examples have could not be cut from their "
     "predictions, because the model failed on a batch of another length ({error}).",
     "no exact loss": "predict gives no loss for {examples}, because {reason}",
+    "stock loss": "The loss is the trainer's own mean of batch means, which may change with the batch size, "
+    "because {reason} To confirm, patch with loss='stock'.",
     "aux_loss": "The exact loss leaves out the model's aux_loss, which belongs to no label.",
 }
 
@@ -52,7 +51,7 @@ class Options:
     spill: Path | None = None
     per_example: tuple[str, ...] | None = None
     pad: int = IGNORED
-    exact_loss: bool = False
+    loss: str = "stock"
     _warned: set[object] = field(default_factory=set, repr=False, compare=False)
 
     def warn(self, topic: str, keys: Keys = (), **details: object) -> None:

@@ -39,7 +39,7 @@ def patch(
     spill: Folder | None = None,
     per_example: Paths | None = None,
     pad: int = -100,
-    loss: Literal["stock", "exact"] = "stock",
+    loss: Literal["auto", "exact", "stock"] = "auto",
 ) -> Trainer:
     """Make one trainer evaluate whatever its model returns: exactly, in linear time, on any number of ranks.
 
@@ -55,8 +55,9 @@ def patch(
         per_example: The path or paths of all the lists with one entry per example: in the model's output, a
             label's name, or `predictions.<path>` after preprocessing. By default this is measured.
         pad: The padding that outsan adds to integer predictions and inputs. Floats and labels get -100.
-        loss: `"stock"` keeps Trainer's mean of batch means. `"exact"` gives the mean over all counted labels,
-            whatever the batch size and the number of ranks.
+        loss: `"auto"` gives the mean over all counted labels, whatever the batch size, the padding and the
+            number of ranks. If the trainer's loss is of another kind, it gives that and warns once, where
+            `"exact"` raises. `"stock"` gives Trainer's mean of batch means.
 
     Returns:
         `trainer`.
@@ -65,8 +66,8 @@ def patch(
     wanted = None if keep is None else paths.parse(keep, "keep")
     if wanted == ():
         raise OutsanValueError("keep is empty, so there would be no predictions. Pass None to keep all.")
-    if loss not in ("stock", "exact"):
-        raise OutsanValueError(f"loss is {loss!r}. Pass 'stock' or 'exact'.")
+    if loss not in ("auto", "exact", "stock"):
+        raise OutsanValueError(f"loss is {loss!r}. Pass 'auto', 'exact' or 'stock'.")
     if isinstance(pad, bool) or not hasattr(pad, "__index__"):
         raise OutsanTypeError(f"pad is {pad!r}. Pass an integer, such as tokenizer.pad_token_id.")
     chosen = Options(
@@ -74,7 +75,7 @@ def patch(
         drop=paths.parse(drop, "drop"),
         per_example=None if per_example is None else paths.parse(per_example, "per_example"),
         pad=int(pad),
-        exact_loss=loss == "exact",
+        loss=loss,
         spill=None if spill is None else parse_folder(spill),
     )
     finish_restoring()

@@ -66,7 +66,7 @@ class Runner:
         self.trainer, self.options, self.ranks = trainer, options, ranks
         self._step, self._model, self._args, self._kwargs = step, model, args, kwargs
         self._preprocess = trainer.preprocess_logits_for_metrics
-        self.exact_loss = ExactLoss(trainer, options) if options.exact_loss else None
+        self.exact_loss: ExactLoss | None = None
         self.included: set[str] = set()  # What `compute_metrics` gets besides predictions and labels.
         if trainer.compute_metrics is not None:
             self.included.update(getattr(trainer.args, "include_for_metrics", None) or ())
@@ -91,7 +91,7 @@ class Runner:
         overrides.set(trainer, **{Step.NEXT: step})
         loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
         # Before preprocessing, which may edit the logits and labels in place.
-        terms = self.exact_loss.confirm(loss, step.scored_output, given) if self.exact_loss else None
+        terms = self.exact_loss.confirm(loss, step.scored, given) if self.exact_loss else None
 
         fields = {"predictions": predictions, "label_ids": labels}
         returned = _detached({name: value for name, value in fields.items() if value is not None})

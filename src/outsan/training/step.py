@@ -14,22 +14,21 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from outsan.collect.collector import require_list
-from outsan.errors import OutsanTypeError, OutsanValueError
+from outsan.errors import OutsanValueError
 from outsan.paths import Keys
 from outsan.plain.sanitize import sanitize
 from outsan.plain.select import Selection
 from outsan.plain.tree import Plain, map_leaves, nodes
 from outsan.training import cleaning
+from outsan.training.exact_loss import Scored
 from outsan.training.options import Options
 from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.training.positions import missing_positions
 from outsan.training.precision import generation_autocast, spare_caches_from_casting
 
 _GENERATION_FLAGS = (
     "For more than the sequences, generate needs return_dict_in_generate=True. For scores it also needs "
     "output_scores=True, and for sequences_scores num_beams above 1."
-)
-_WITHHELD = (
-    "For the exact loss, outsan passes num_items_in_batch=None, as Trainer may. Return the batch's mean then."
 )
 
 
@@ -46,6 +45,11 @@ def count_rows(trainer: Any, inputs: Any) -> int:
     return next(tensors, None) or next(lists, 0)
 
 
+def splits_sequences(trainer: Any) -> bool:
+    """Whether the trainer's step gives each rank a part of each sequence: context parallelism."""
+    return bool(getattr(getattr(trainer.accelerator, "parallelism_config", None), "cp_enabled", False))
+
+
 class Step:
     """One call of `prediction_step`.
 
@@ -53,7 +57,7 @@ class Step:
         output: What the model or `generate` returned, if the step called either.
         generated: The predictions come from `generate`.
         has_fields: The predictions are the fields of the model's output, as Trainer's own step returns them.
-        scored_output: The model's output that the loss comes from.
+        scored: What the loss comes from.
     """
 
     # An evaluation leaves a Step under this name on the trainer, for the patched method to use.
@@ -67,7 +71,8 @@ class Step:
         self.output: Any = None
         self._source: Any = None  # What the predictions are taken from, under the model's names.
         self.generated = self.has_fields = False
-        self.scored_output: Any = None
+        self._loss_only = False
+        self.scored = Scored()
 
     def run(
         self, own: Callable[..., Any], model: Any, inputs: Any, loss_only: bool, *args: Any, **kwargs: Any
@@ -76,11 +81,13 @@ class Step:
         trainer, ignored = self._trainer, args[0] if args else kwargs.get("ignore_keys")
         default = getattr(getattr(trainer.model, "config", None), "keys_to_ignore_at_inference", None)
         self._ignored = (default or []) if ignored is None else ignored
-        # Asked for the loss alone, TRL's and Liger's steps make no logits.
-        needs_logits = self._for_exact_loss and not getattr(trainer.args, "predict_with_generate", False)
+        # Asked for the loss alone, Liger's step makes no logits. They may not fit, so "auto" does without.
+        exact = self._for_exact_loss and self._options.loss == "exact"
+        needs_logits = exact and not getattr(trainer.args, "predict_with_generate", False)
+        self._loss_only = loss_only
 
         def call(overrides: Overrides) -> Any:
-            self._watch(model, loss_only, overrides)
+            self._watch(model, overrides)
             spare = copy.copy(inputs)
             try:
                 return own(model, inputs, loss_only and not needs_logits, *args, **kwargs)
@@ -98,20 +105,17 @@ class Step:
             returned = self._predictions(returned, inputs)
         return loss, returned, cleaning.convertible(labels, ("label_ids",), self._options)
 
-    def _watch(self, model: Any, loss_only: bool, overrides: Overrides) -> None:
+    def _watch(self, model: Any, overrides: Overrides) -> None:
         trainer = self._trainer
         for owner in {model, trainer.model}:
             if hasattr(owner, "generate"):
                 overrides.set(owner, generate=partial(self._generate, owner.generate))
         spare_caches_from_casting(model, overrides)
-        if loss_only and not self._for_exact_loss:
+        if self._loss_only and not self._for_exact_loss and self._options.loss == "stock":
             return
         overrides.set(trainer, compute_loss=partial(self._compute_loss, trainer.compute_loss))
         overrides.hook(model, self._before_forward, self._after_forward)
-        if self._for_exact_loss and getattr(trainer.args, "average_tokens_across_devices", False):
-            # 4.47 multiplies the loss by the number of ranks for this, even without `num_items_in_batch`.
-            overrides.set(trainer.args, average_tokens_across_devices=False)
-        if getattr(getattr(trainer.accelerator, "parallelism_config", None), "cp_enabled", False):
+        if not self._loss_only and splits_sequences(trainer):
             overrides.set(trainer, _prepare_context_parallel_inputs=_refuse_context_parallelism)
 
     def paths_to_keep(self, _output: Any) -> str | tuple[str, ...] | None:
@@ -170,18 +174,12 @@ class Step:
     def _compute_loss(
         self, own: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if withheld := self._for_exact_loss and kwargs.get("num_items_in_batch") is not None:
-            kwargs["num_items_in_batch"] = None
+        self.scored = self.scored._replace(items=kwargs.get("num_items_in_batch"))
 
         def call(overrides: Overrides) -> Any:
             if isinstance(inputs, MutableMapping):
                 overrides.set_items(inputs, self._spare_copies(inputs))
-            try:
-                return own(model, inputs, *args, **kwargs)
-            except TypeError as error:
-                if withheld and "NoneType" in str(error):
-                    raise OutsanTypeError(f"The loss failed ({error}). {_WITHHELD}") from error
-                raise
+            return own(model, inputs, *args, **kwargs)
 
         result = self._within(partial(restore_on_exit, call))
         if self._nested or not (isinstance(result, tuple) and len(result) == 2):
@@ -189,11 +187,13 @@ class Step:
         return result[0], self._cleaned(result[1])
 
     def _before_forward(self, _model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return None if self._nested else (args, kwargs | self._spare_copies(kwargs))
+        if self._options.loss != "stock":
+            kwargs = kwargs | missing_positions(self._trainer.model, kwargs)
+        return args, kwargs if self._nested else kwargs | self._spare_copies(kwargs)
 
     def _after_forward(self, _model: nn.Module, _args: Any, output: Any) -> Any:
         if self._for_exact_loss:
-            self.scored_output = output
+            self.scored = self.scored._replace(output=output)
         # After generating, a step calls the model for the loss alone.
         return None if self._nested or self.generated else self._cleaned(output)
 
@@ -208,14 +208,16 @@ class Step:
         return self.output
 
     def _cleaned(self, output: Any) -> Any:
+        if self._for_exact_loss:
+            self.scored = self.scored._replace(output=output)
+        if self._loss_only and self._options.loss != "exact":
+            return output
         cleaned = cleaning.safe_output(output, self._ignored, self._options)
         if not self.generated:
             self.output, self._source = (
                 output,
                 dict(cleaned.items()) if isinstance(cleaned, dict) else cleaned,
             )
-        if self._for_exact_loss:
-            self.scored_output = output
         return cleaned
 
     def _spare_copies(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -239,8 +241,7 @@ def _identity(tree: Plain) -> Any:
 def _refuse_context_parallelism(*_: Any, **__: Any) -> Any:
     raise OutsanValueError(
         "Under context parallelism each rank holds only a part of each sequence, so outsan cannot give "
-        "predictions or an exact loss. Evaluate with prediction_loss_only=True and loss='stock', or without "
-        "context parallelism."
+        "predictions. Evaluate with prediction_loss_only=True, or without context parallelism."
     )
 
 
