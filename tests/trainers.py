@@ -8,6 +8,8 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 LENGTHS = (3, 5, 4, 7, 6, 2, 8)
+# How the warning starts that a loss which is no mean over labels is reported as the trainer gives it.
+OWN_LOSS = "The loss is the trainer's own"
 _FOLDER = tempfile.TemporaryDirectory()
 
 

@@ -15,6 +15,7 @@ from outsan import OutsanWarning
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
 from tests.trainers import (
+    OWN_LOSS,
     collate,
     grouped,
     groups_evaluation,
@@ -28,6 +29,8 @@ from tests.trainers import (
 from tests.training import models
 from tests.training.models import Wrapped
 from tests.training.test_same_as_stock import GENERATE, INPUTS, Stream
+
+pytestmark = pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 
 DATA = texts([2, 9, 3, 8, 4, 7, 5, 6, 2, 9, 4])
 LABELS = stack(example["labels"][None] for example in DATA)
@@ -85,6 +88,7 @@ def flattened_tokens_of_a_stream():
     )
     with warnings.catch_warnings():
         warnings.simplefilter("error", OutsanWarning)
+        warnings.filterwarnings("ignore", OWN_LOSS)
         return outsan.patch(trainer).predict(Stream(texts([5, 5, 3, 3, 2, 2, 5]))).predictions.tolist()
 
 

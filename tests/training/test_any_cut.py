@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import outsan
 from tests.ranks import run_on_ranks
-from tests.trainers import collate, grouped, make_trainer
+from tests.trainers import OWN_LOSS, collate, grouped, make_trainer
 
 # Each is given the tokens, in which 0 is padding, and a size. No two examples have a token in common.
 FIELDS = {
@@ -56,6 +56,7 @@ def predict(names, size, lengths, batch_size, grouping):
     trainer = outsan.patch(make_trainer(Model(names, size), args=args, data_collator=collate))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", OWN_LOSS)
         result = trainer.predict(dataset(lengths))
     messages = [str(each.message) for each in caught if each.category is outsan.OutsanWarning]
     return result.predictions, result.label_ids, messages

@@ -1,4 +1,4 @@
-"""`loss="exact"` against each example run alone, with the model's own loss."""
+"""The exact loss against each example run alone, with the model's own loss."""
 
 import math
 
@@ -82,7 +82,7 @@ def one_at_a_time(model, data, count):
     ), losses
 
 
-def evaluate(task, batch_size, loss="exact", metrics=True, **args):
+def evaluate(task, batch_size, loss="auto", metrics=True, **args):
     model, data, _ = TASKS[task]()
     keywords = {} if metrics else {"compute_metrics": None}
     args = {"per_device_eval_batch_size": batch_size} | INPUTS | args
@@ -228,20 +228,43 @@ class NearlyRight(torch.nn.Module):
 
 def test_a_small_loss_is_confirmed_as_closely_as_a_large_one():
     assert exact(NearlyRight(functional.mse_loss), texts([4] * 4)) == pytest.approx(1e-6, rel=1e-2)
-    with pytest.raises(outsan.OutsanError, match="cannot reproduce"):
+    with pytest.raises(outsan.OutsanError, match="no exact loss"):
         exact(NearlyRight(functional.huber_loss), texts([4] * 4))
 
 
-def test_a_loss_that_needs_num_items_in_batch_is_told_why_it_has_none():
-    class Counting(transformers.Trainer):
-        def prediction_step(self, model, inputs, *_, **__):
-            return self.compute_loss(model, inputs, num_items_in_batch=5).detach(), None, None
+@pytest.mark.skipif(not has_argument("average_tokens_across_devices"), reason="this version lacks the option")
+@pytest.mark.parametrize("average", [True, False])
+def test_a_loss_that_divides_by_num_items_in_batch(average):
+    expected = pytest.approx(one_at_a_time(*TASKS["causal"]())[0], rel=1e-5)
+    assert [with_a_loss_function(average), *run_on_ranks(2, with_a_loss_function, average)] == [expected] * 3
 
-        def compute_loss(self, model, inputs, num_items_in_batch=None):
-            return model(**inputs).loss / num_items_in_batch
 
-    with pytest.raises(outsan.OutsanError, match=r"NoneType.*passes num_items_in_batch=None"):
-        exact(llama(), cls=Counting)
+def with_a_loss_function(average):
+    def loss(output, labels, num_items_in_batch=None):
+        logits, labels = output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        count = (labels != -100).sum() if num_items_in_batch is None else num_items_in_batch
+        return functional.cross_entropy(logits, labels, reduction="sum") / count
+
+    return exact(sharp(llama()), compute_loss_func=loss, args={"average_tokens_across_devices": average})
+
+
+def test_data_parallel_averages_the_means_of_its_replicas():
+    class Replicas(transformers.Trainer):
+        """What DataParallel returns on two GPUs."""
+
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            halves = zip(*(value.chunk(2) for value in inputs.values()), strict=True)
+            outputs = [model(**dict(zip(inputs, half, strict=True))) for half in halves]
+            logits = torch.cat([each.logits for each in outputs])
+            return torch.stack([each.loss for each in outputs]), {"logits": logits}
+
+        def _wrap_model(self, model, *_, **__):
+            return model
+
+    trainer = make_trainer(sharp(llama()), cls=Replicas)
+    trainer.args._n_gpu = 2
+    found = outsan.patch(trainer, loss="exact").evaluate()["eval_loss"]
+    assert found == pytest.approx(one_at_a_time(*TASKS["causal"]())[0], rel=1e-5)
 
 
 @pytest.mark.parametrize("mixed", [True, False])
@@ -312,7 +335,7 @@ def test_another_loss_raises_on_all_ranks():
 
 
 def test_a_loss_without_logits_raises():
-    with pytest.raises(outsan.OutsanError, match="fit no cross-entropy"):
+    with pytest.raises(outsan.OutsanError, match="no logits and labels that fit"):
         exact(models.detr(), models.detections(), data_collator=models.collate_images)
 
 
@@ -321,7 +344,7 @@ def test_a_loop_that_is_not_trainers_raises():
         def evaluation_loop(self, dataloader, *args, **kwargs):
             return [self.prediction_step(self.model, batch, False) for batch in dataloader]
 
-    with pytest.raises(outsan.OutsanError, match="needs Trainer's evaluation_loop"):
+    with pytest.raises(outsan.OutsanError, match="does not gather its losses"):
         exact(llama(), cls=Own)
 
 

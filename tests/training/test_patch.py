@@ -16,6 +16,7 @@ from outsan import OutsanWarning
 from outsan.testing import tiny_model
 from tests.same import assert_same, flatten
 from tests.trainers import (
+    OWN_LOSS,
     batches,
     has_argument,
     llama,
@@ -112,12 +113,14 @@ def test_a_cache_with_a_dtype_in_mixed_precision():
     assert not any(hasattr(cache, "float") for cache in caches)
 
 
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_nones_and_numbers():
     model = Wrapped(lambda out: {"loss": out.loss, "layers": (None, out.logits), "rows": len(out.logits)})
     stock_fails(model)
     assert_same(predict(model).predictions, (((), LOGITS), np.array([2, 2, 2, 1])))
 
 
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_a_bare_tensor_keeps_all_its_rows():
     class Bare(transformers.Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, **_):
@@ -160,6 +163,7 @@ def test_text_is_dropped_with_one_warning_unless_it_is_kept():
     with pytest.warns(OutsanWarning) as caught:
         assert_same(predict(Wrapped(edit)).predictions, {"logits": LOGITS})
     messages = [str(warning.message) for warning in caught if warning.category is OutsanWarning]
+    messages = [message for message in messages if not message.startswith(OWN_LOSS)]
     assert [message.split()[1] for message in messages] == ["'texts'", "'extra.name'"]
     assert_same(predict(Wrapped(edit), keep="extra.logits").predictions, LOGITS)
     with pytest.raises(outsan.UnsupportedValueError, match=r"'texts\.0'"):
@@ -186,8 +190,9 @@ def test_keep_and_drop(labels):
 @pytest.mark.parametrize("options", [{"keep": "hidden_states"}, {"drop": ["loss", "logits"]}])
 def test_neither_affects_the_loss(options):
     trainer = make_trainer(llama(output_hidden_states=True), args={"label_smoothing_factor": 0.1})
-    loss = trainer.evaluate()["eval_loss"]
-    assert outsan.patch(trainer, **options).evaluate()["eval_loss"] == loss
+    stock, exact = trainer.evaluate()["eval_loss"], outsan.patch(trainer).evaluate()["eval_loss"]
+    assert outsan.patch(trainer, **options).evaluate()["eval_loss"] == exact
+    assert outsan.patch(trainer, **options, loss="stock").evaluate()["eval_loss"] == stock
 
 
 @pytest.mark.parametrize("generate", [False, True])
@@ -231,6 +236,7 @@ def test_return_dict_in_generate():
     assert len(kept["sequences"]) == 7
 
 
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_detection_labels_arrive_whole():
     data = models.detections()
     trainer = make_trainer(models.detr(), data, data_collator=models.collate_images)
@@ -242,6 +248,7 @@ def test_detection_labels_arrive_whole():
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_segmentation_labels_arrive_whole(size):
     data = models.segmentations()
     args = {"per_device_eval_batch_size": size}
@@ -252,6 +259,7 @@ def test_segmentation_labels_arrive_whole(size):
 
 
 @pytest.mark.parametrize("length", [2, 3])
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_a_list_by_example_in_the_output(length):
     model = Wrapped(lambda out: {"loss": out.loss, "rows": list(out.logits[:, :length])})
     data = texts([4] * 5)
@@ -260,6 +268,7 @@ def test_a_list_by_example_in_the_output(length):
 
 
 @pytest.mark.parametrize(("name", "examples"), [("pooler_output", 4), ("features", 5)])
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_a_tuple_by_image_in_the_output(name, examples):
     model = Wrapped(lambda out: {"loss": out.loss, "image_outputs": {name: out.logits.unbind()}})
     data = texts([4] * examples)
@@ -289,6 +298,7 @@ def test_a_vision_towers_tuples_by_image_are_known_when_every_batch_is_full(fiel
     assert_same(found[0 if keep else 1 :], expected)
 
 
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_entries_that_do_not_line_up_with_examples_all_arrive_with_a_warning():
     model = Wrapped(lambda out: {"loss": out.loss, "by token": list(out.logits[0, :, 0])})
     with pytest.warns(OutsanWarning, match="do not line up"):
@@ -392,7 +402,8 @@ def test_compute_metrics_and_callbacks_may_predict():
     seen = []
     keywords = {"callbacks": [Peek], "preprocess_logits_for_metrics": lambda logits, _: logits[..., 0]}
     trainer = outsan.patch(make_trainer(llama(), compute_metrics=compute_metrics, **keywords))
-    assert untimed(trainer.evaluate()) == untimed(make_trainer(llama(), compute_metrics=None).evaluate())
+    undisturbed = outsan.patch(make_trainer(llama(), compute_metrics=None))
+    assert untimed(trainer.evaluate()) == untimed(undisturbed.evaluate())
     assert_same(seen[1:], [LOGITS[..., 0]] * 3)
 
 
@@ -422,7 +433,7 @@ def test_the_model_can_be_copied_after_an_evaluation():
         (lambda trainer: outsan.patch(trainer, drop=3), "Pass strings"),
         (lambda trainer: outsan.patch(trainer, per_example=[0]), "per_example takes a path"),
         (lambda trainer: outsan.patch(trainer, pad=None), "Pass an integer"),
-        (lambda trainer: outsan.patch(trainer, loss=True), "'stock' or 'exact'"),
+        (lambda trainer: outsan.patch(trainer, loss=True), "'exact' or 'stock'"),
         (lambda trainer: outsan.patch(trainer, spill=__file__), "writable folder"),
     ],
 )

@@ -11,7 +11,7 @@ import transformers
 import outsan
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
-from tests.trainers import grouped, make_trainer, run_directly, stack
+from tests.trainers import OWN_LOSS, grouped, make_trainer, run_directly, stack
 from tests.training import models
 
 # The checkpoint's ResNet is timm's, which needs torchvision. transformers has it too, under other names.
@@ -48,6 +48,7 @@ def pretrained_detr(folder):
 
 
 @pytest.mark.hub
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_detr_hands_over_five_whole_label_dicts(tmp_path):
     data = [example | {"pixel_values": torch.rand(3, 96, 96)} for example in models.detections()]
     trainer = make_trainer(pretrained_detr(tmp_path), data, data_collator=models.collate_images)

@@ -15,7 +15,7 @@ from outsan.testing import tiny_model
 from outsan.testing.batches import draw_batch
 from outsan.testing.configs import parts
 from tests.same import assert_same
-from tests.trainers import make_trainer
+from tests.trainers import OWN_LOSS, make_trainer
 
 CACHES = ("cache", "cache_params")
 MODELS = [
@@ -67,6 +67,7 @@ def holds_row(found, row, alone):
 
 
 @pytest.mark.parametrize(("model_type", "task"), MODELS)
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_predict_gives_every_value_of_every_example(model_type, task):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("not in this version of transformers")

@@ -13,7 +13,7 @@ import outsan
 from tests.collect.test_spill import files_limited_to
 from tests.ranks import run_on_ranks
 from tests.same import assert_same, flatten
-from tests.trainers import collate, grouped, has_argument, llama, make_trainer, texts
+from tests.trainers import OWN_LOSS, collate, grouped, has_argument, llama, make_trainer, texts
 from tests.training import models
 from tests.training.test_same_as_stock import GENERATE, INPUTS, Stream
 
@@ -100,6 +100,8 @@ def predict(setup, batch_size=2, patched=True, **options):
         outsan.patch(trainer, drop=["aux_loss", "loss_dict"], **options)
     with warnings.catch_warnings():
         warnings.simplefilter("error", outsan.OutsanWarning)
+        if setup in ("router logits", "detection", "segmentation"):
+            warnings.filterwarnings("ignore", f"{OWN_LOSS}|The exact loss leaves out")
         output = trainer.predict(
             data, **({"num_beams": 3, "num_return_sequences": 3} if setup == "beams" else {})
         )
@@ -226,21 +228,6 @@ def test_uneven_batches():
     assert_same(run_on_ranks(2, predict_without_filling)[1], collate(SAME)["labels"].numpy())
 
 
-def predict_a_sharded_stream_of_unknown_length():
-    trainer = outsan.patch(
-        make_trainer(llama(), args=accelerator_config(dispatch_batches=False) | {"dataloader_num_workers": 1})
-    )
-    multiprocessing.set_start_method("fork", force=True)  # Or each worker imports everything again.
-    with pytest.warns(outsan.OutsanWarning, match="has no length"):
-        return trainer.predict(Stream(SAME)).label_ids[:7]
-
-
-def test_repeats_that_cannot_be_found_are_announced():
-    assert_same(
-        run_on_ranks(2, predict_a_sharded_stream_of_unknown_length)[1], collate(SAME)["labels"].numpy()
-    )
-
-
 class SharedByWorkers(Stream):
     """Each worker takes its part, as torch's manual says. The length is whatever the stream claims."""
 
@@ -256,33 +243,61 @@ class SharedByWorkers(Stream):
         return iter(self.data[worker.id :: worker.num_workers] if worker else self.data)
 
 
+class OneShard(Stream):
+    """The second worker gets all of it, and the others run out at once."""
+
+    def __iter__(self):
+        return iter(self.data if torch.utils.data.get_worker_info().id == 1 else ())
+
+
 def predict_a_sharded_stream(stream, workers):
     args = accelerator_config(dispatch_batches=False) | {"dataloader_num_workers": workers}
-    trainer = outsan.patch(make_trainer(llama(), args=args))
+    trainer = make_trainer(llama(), args=args | {"dataloader_persistent_workers": workers > 0})
     multiprocessing.set_start_method("fork", force=True)  # Or each worker imports everything again.
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        rows = trainer.predict(stream).label_ids.tolist()
-    return rows, any("may be repeated" in str(each.message) for each in caught)
+    stock, result = trainer.predict(stream).label_ids, outsan.patch(trainer).predict(stream)
+    return stock.tolist(), result.label_ids.tolist(), result.metrics["test_loss"]
 
 
 @pytest.mark.parametrize(
-    ("stream", "workers", "announced"),
+    ("stream", "workers", "stock_is_wrong"),
     [
         pytest.param(SharedByWorkers(7, 7), 1, False, id="one worker"),
+        pytest.param(Stream(SAME), 1, True, id="no length"),
         pytest.param(SharedByWorkers(8, 8), 2, False, id="two workers with full batches"),
         pytest.param(SharedByWorkers(6, 6), 2, True, id="two workers that each fill a batch"),
-        pytest.param(SharedByWorkers(11, 3), 0, False, id="too short a length"),
+        pytest.param(SharedByWorkers(17, 17), 2, False, id="one worker runs out first"),
+        pytest.param(OneShard(texts([4] * 9)), 3, True, id="idle workers"),
+        pytest.param(SharedByWorkers(11, 3), 0, True, id="too short a length"),
         pytest.param(SharedByWorkers(11, 3), 1, True, id="too short a length and a worker"),
-        pytest.param(SharedByWorkers(5, 20), 0, False, id="too long a length"),
+        pytest.param(SharedByWorkers(5, 20), 0, True, id="too long a length"),
     ],
 )
-def test_a_stream_loses_no_example_whatever_its_length_and_workers(stream, workers, announced):
+def test_a_stream_gives_each_example_once_whatever_its_length_and_workers(stream, workers, stock_is_wrong):
     expected = [example["labels"].tolist() for example in stream.data]
-    for rows, warned in run_on_ranks(2, predict_a_sharded_stream, stream, workers):
-        assert warned == announced
-        found = [row for number, row in enumerate(rows) if not announced or row not in rows[:number]]
-        assert (found if workers < 2 else sorted(found, key=expected.index)) == expected
+    with torch.no_grad():
+        loss = float(llama()(**collate(stream.data)).loss)
+    for stock, rows, found in run_on_ranks(2, predict_a_sharded_stream, stream, workers):
+        assert sorted(stock) != sorted(expected) or not stock_is_wrong
+        assert (rows if workers < 2 else sorted(rows, key=expected.index)) == expected
+        assert found == pytest.approx(loss, rel=1e-6)
+
+
+def evaluate_a_stream_that_the_loop_makes(metrics):
+    class Own(transformers.Trainer):
+        def evaluation_loop(self, _dataloader, *args, **kwargs):
+            return super().evaluation_loop(self.get_test_dataloader(Stream(SAME)), *args, **kwargs)
+
+    args, keywords = accelerator_config(dispatch_batches=False), {} if metrics else {"compute_metrics": None}
+    trainer = outsan.patch(make_trainer(llama(), cls=Own, args=args, **keywords))
+    with pytest.raises(outsan.OutsanError) if metrics else pytest.warns(outsan.OutsanWarning) as caught:
+        trainer.evaluate()
+    return str(caught.value if metrics else caught.pop(outsan.OutsanWarning).message)
+
+
+@pytest.mark.parametrize("metrics", [True, False])
+def test_repeats_that_cannot_be_found_reach_no_metric(metrics):
+    for message in run_on_ranks(2, evaluate_a_stream_that_the_loop_makes, metrics):
+        assert "Return it from get_eval_dataloader" in message
 
 
 def predict_with_transformers_own_distributed_sampler():

@@ -1,6 +1,8 @@
-"""If the unpatched Trainer gives a correct result, the patched one gives the same result."""
+"""If the unpatched Trainer gives a correct result, the patched one gives the same. Its loss is not correct."""
 
 import copy
+import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ import transformers
 import outsan
 from tests.founding import with_lora
 from tests.same import assert_same
-from tests.trainers import collate, has_argument, llama, make_trainer, texts, untimed
+from tests.trainers import OWN_LOSS, collate, has_argument, llama, make_trainer, texts, untimed
 from tests.training.models import Wrapped, t5
 
 INPUTS = (
@@ -99,16 +101,29 @@ def observe(trainer):
     return untimed(metrics), predicted.predictions, predicted.label_ids, untimed(predicted.metrics), calls
 
 
+def without_losses(metrics, predictions, labels, test_metrics, calls):
+    return list(metrics), predictions, labels, list(test_metrics), [call[:3] for call in calls]
+
+
 @pytest.mark.parametrize("setup", SETUPS)
 def test_evaluate_and_predict(setup):
     expected = observe(build(setup))
-    assert_same(observe(outsan.patch(build(setup))), expected)
+    assert_same(observe(outsan.patch(build(setup), loss="stock")), expected)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", outsan.OutsanWarning)
+        found = observe(outsan.patch(build(setup)))
+    if setup in ("nested output", "lists by head"):  # These have no logits.
+        assert [str(each.message).startswith(OWN_LOSS) for each in caught] == [True]
+        assert_same(found, expected)
+    else:
+        assert outsan.OutsanWarning not in [each.category for each in caught]
+        assert_same(without_losses(*found), without_losses(*expected))
 
 
 @pytest.mark.parametrize("setup", ["default", "no concatenation", "bfloat16"])
 def test_spilling_changes_no_value(setup, tmp_path):
     expected = observe(build(setup))
-    assert_same(observe(outsan.patch(build(setup), spill=tmp_path)), expected)
+    assert_same(observe(outsan.patch(build(setup), spill=tmp_path, loss="stock")), expected)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -123,7 +138,7 @@ def test_a_dict_of_eval_sets():
         trainer = prepare(make_trainer(llama(), eval_dataset={"short": texts([3, 4, 2]), "long": texts()}))
         return untimed(trainer.evaluate()), [call.predictions for call in trainer.compute_metrics.calls]
 
-    assert_same(run(outsan.patch), run(lambda trainer: trainer))
+    assert_same(run(partial(outsan.patch, loss="stock")), run(lambda trainer: trainer))
 
 
 def test_training_with_evaluation():
@@ -141,6 +156,6 @@ def test_training_with_evaluation():
         predictions = [call.predictions for call in trainer.compute_metrics.calls]
         return history, predictions, copy.deepcopy(dict(trainer.model.state_dict()))
 
-    patched = run(outsan.patch)
+    patched = run(partial(outsan.patch, loss="stock"))
     assert len(patched[1]) == 2
     assert_same(patched, run(lambda trainer: trainer))

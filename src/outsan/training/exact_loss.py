@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -85,7 +85,7 @@ class _Candidate:
         """The ways to average it. First, the mean of each tensor's mean, as a model takes it."""
         rows = [(sums.tolist(), counts.tolist()) for sums, counts in self.rows]
         yield sum(_divide(sum(sums), sum(counts)) for sums, counts in rows) / len(rows)
-        sums, counts = rows[0]
+        sums = rows[0][0]
         if items:
             yield from (sum(sums) / items / each for each in {1, replicas})
         if replicas > 1:  # DataParallel deals the rows out, and Trainer takes the mean of the means.
@@ -100,7 +100,7 @@ class _Candidate:
         if next_token and (padding := _left_padding(mask, counted)) is not None:
             counted = counted & (torch.arange(counted.shape[1], device="cpu") != padding[:, None] - 1)
             rows = [Terms(values.where(counted, 0.0).sum(1, dtype=torch.float64), counted.sum(1)), *rows[1:]]
-        return rows[0] if len(rows) == 1 else Terms(*(sum(each) for each in zip(*rows, strict=True)))
+        return Terms(*(reduce(torch.add, each) for each in zip(*rows, strict=True)))
 
 
 class ExactLoss:

@@ -43,7 +43,8 @@ def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool,
             raise
     if own.involves_all_ranks:  # Hear of an exception that another rank met after its last step.
         own.ranks.all_gather(None, "has finished evaluating")
-    if own.loss_is_unread:
+    reports_loss = any(name.endswith("_loss") for name in getattr(output, "metrics", None) or ())
+    if own.loss_is_unread and (reports_loss or options.loss == "exact"):
         do_without_exact_loss(options, _OWN_WAY)
     return output
 
@@ -115,8 +116,7 @@ class _Loop:
             self._own_way = True
         if not self.involves_all_ranks:
             result = self._step(model, inputs, *args, **kwargs)
-            if result[0] is not None and self._options.loss != "stock":
-                do_without_exact_loss(self._options, _OWN_WAY)
+            self.loss_is_unread |= result[0] is not None and self._options.loss != "stock"
             return result
         if not running:
             self._start(Runner(self._trainer, self._options, self.ranks, self._step, model, args, kwargs))

@@ -25,7 +25,7 @@ def missing_positions(model: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor
 
 
 def _counts_from_0(model: Any) -> bool:
-    """Whether it has a table of positions like GPT-2's. RoBERTa's and OPT's have an offset, and skip padding."""
+    """Whether it has a table of positions like GPT-2's. RoBERTa and OPT skip padding by themselves."""
     for module in model.modules():
         if (
             hasattr(type(module), "config_class")
