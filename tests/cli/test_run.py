@@ -88,8 +88,8 @@ def test_the_exact_loss(script):
         assert abs(one - three) < 1e-6
     """
     with pytest.raises(AssertionError):
-        main(["run", script(body)])
-    assert main(["run", "--loss", "exact", script(body)]) == 0
+        main(["run", "--loss", "stock", script(body)])
+    assert main(["run", script(body)]) == 0
 
 
 @pytest.mark.parametrize(

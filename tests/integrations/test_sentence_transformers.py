@@ -1,3 +1,5 @@
+import warnings
+
 import datasets
 import pytest
 import sentence_transformers as st
@@ -8,7 +10,7 @@ import outsan
 from tests.integrations.words import sentences, tokenizer
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
-from tests.trainers import arguments, untimed
+from tests.trainers import OWN_LOSS, arguments, untimed
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +39,12 @@ def train(folder, patched):
         loss=losses.MultipleNegativesRankingLoss(model),
         evaluator=evaluator,
     )
-    (outsan.patch(trainer) if patched else trainer).train()
-    output = trainer.evaluation_loop(trainer.get_eval_dataloader(), "Evaluation")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (outsan.patch(trainer) if patched else trainer).train()
+        output = trainer.evaluation_loop(trainer.get_eval_dataloader(), "Evaluation")
+    ours = [str(each.message) for each in caught if each.category is outsan.OutsanWarning]
+    assert [message.startswith(OWN_LOSS) for message in ours] == [True] * patched
     assert output.num_samples == 8
     assert {"eval_loss", "eval_spearman_cosine"} <= output.metrics.keys()
     return (

@@ -1,5 +1,7 @@
 import copy
+import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import datasets
 import numpy as np
@@ -14,7 +16,7 @@ import outsan
 from tests.integrations.words import sentences, tokenizer
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
-from tests.trainers import Seen, arguments, llama
+from tests.trainers import OWN_LOSS, Seen, arguments, llama
 from tests.training.test_pretrained import PARAGRAPHS, distilgpt2, token_by_token
 
 # Before 1.0 these trainers return statistics of a batch or a pair, not the rows of both answers.
@@ -39,7 +41,9 @@ def build(kind, batch_size):
 
 def predict(kind, batch_size, patched=True):
     trainer = build(kind, batch_size)
-    return (outsan.patch(trainer) if patched else trainer).predict(trainer.eval_dataset).predictions
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", OWN_LOSS)
+        return (outsan.patch(trainer) if patched else trainer).predict(trainer.eval_dataset).predictions
 
 
 def directly(kind, batch_size):
@@ -75,6 +79,35 @@ def test_on_two_ranks_the_repeated_pair_is_removed(kind):
         np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
+def grpo():
+    def lengths(completions, **_):
+        return [float(len(each)) for each in completions]
+
+    data = datasets.Dataset.from_dict({"prompt": sentences(0, 3)})
+    options = {"bf16": False, "gradient_checkpointing": False, "num_generations": 2}
+    args = arguments(trl.GRPOConfig, max_completion_length=4, **options)
+    return trl.GRPOTrainer(llama(), lengths, args, data, data, processing_class=tokenizer())
+
+
+def evaluate_twice(kind, patched):
+    trainer = grpo() if kind == "GRPO" else build(kind, 2)
+    trainer.compute_metrics = None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = outsan.patch(trainer) if patched else trainer
+        losses = [trainer.evaluate()["eval_loss"] for _ in range(2)]
+    messages = [str(each.message) for each in caught if each.category is outsan.OutsanWarning]
+    return losses, messages
+
+
+@pytest.mark.parametrize("kind", ["DPO", "Reward", *["GRPO"] * hasattr(trl, "GRPOConfig")])
+def test_a_loss_of_trls_own_is_reported_with_one_warning(kind):
+    for run in (lambda *arguments: [evaluate_twice(*arguments)], partial(run_on_ranks, 2, evaluate_twice)):
+        for (found, (message,)), (expected, _) in zip(run(kind, True), run(kind, False), strict=True):
+            assert_same(found, expected)
+            assert message.startswith(OWN_LOSS)
+
+
 def exact_loss_of_sft(batch_size, pretrained):
     if pretrained:
         model, texts = copy.deepcopy(distilgpt2()[0]), PARAGRAPHS
@@ -92,7 +125,9 @@ def exact_loss_of_sft(batch_size, pretrained):
     trainer = trl.SFTTrainer(
         model, args, train_dataset=data, eval_dataset=data, processing_class=words, peft_config=lora
     )
-    found = outsan.patch(trainer, loss="exact").evaluate()["eval_loss"]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", outsan.OutsanWarning)
+        found = outsan.patch(trainer).evaluate()["eval_loss"]
     alone = [trainer.data_collator([example]) for example in trainer.eval_dataset]
     terms = token_by_token(
         trainer.model.eval(), [{name: batch[name][0] for name in batch} for batch in alone]

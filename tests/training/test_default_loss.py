@@ -87,9 +87,7 @@ class Scalar(transformers.Trainer):
     """Makes no logits if it is asked for the loss alone, as a fused kernel does."""
 
     def prediction_step(self, model, inputs, prediction_loss_only, **kwargs):
-        model.change = lambda out: (
-            {"loss": out.loss} | ({} if prediction_loss_only else {"logits": out.logits})
-        )
+        model.edit = lambda out: {"loss": out.loss} | ({} if prediction_loss_only else {"logits": out.logits})
         return super().prediction_step(model, inputs, prediction_loss_only, **kwargs)
 
 

@@ -120,19 +120,26 @@ def test_nones_and_numbers():
     assert_same(predict(model).predictions, (((), LOGITS), np.array([2, 2, 2, 1])))
 
 
-@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
-def test_a_bare_tensor_keeps_all_its_rows():
-    class Bare(transformers.Trainer):
-        def compute_loss(self, model, inputs, return_outputs=False, **_):
-            logits = model(**inputs)
-            return logits.mean(), logits
+class Bare(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        logits = model(**inputs)
+        return logits.mean(), logits
 
-    data = texts([4] * 7)
-    expected = stack(output.logits for output in run_directly(llama(), data))
-    trainer = make_trainer(Wrapped(lambda out: out.logits), cls=Bare)
-    assert len(trainer.predict(data[:6]).predictions) != 6
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize(
+    "reshape",
+    [lambda logits: logits, lambda logits: logits.flatten(0, 1), lambda logits: logits[:, :2].flatten(0, 1)],
+    ids=["by example", "by token", "in pairs"],
+)
+def test_a_bare_tensor_keeps_all_its_rows(reshape, size):
+    data, args = texts([4] * 7), {"per_device_eval_batch_size": size}
+    expected = stack(reshape(output.logits) for output in run_directly(llama(), data, size=size))
+    trainer = make_trainer(Wrapped(lambda out: reshape(out.logits)), cls=Bare, args=args)
+    assert trainer.predict(data[:6]).predictions.size < expected.size // 7 * 6
+    outsan.patch(trainer, loss="stock")
     for labels in (True, False):
-        assert_same(outsan.patch(trainer).predict(texts([4] * 7, labels)).predictions, expected)
+        assert_same(trainer.predict(texts([4] * 7, labels)).predictions, expected)
 
 
 def test_a_tuple_cache_warns_once_that_the_shape_changed():
@@ -152,6 +159,7 @@ def test_ignore_keys_takes_any_spelling():
     assert_same(predict(model, ignore_keys=["past_key_values", "text"]).predictions, LOGITS)
 
 
+@pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
 def test_text_is_dropped_with_one_warning_unless_it_is_kept():
     def edit(out):
         return {

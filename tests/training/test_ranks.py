@@ -147,7 +147,7 @@ def test_the_plain_trainer_loses_or_repeats_rows():
 
 def evaluate(patched, spill=None):
     trainer = make_trainer(llama(), texts([3, 5, 4, 7, 6]))
-    loss = (outsan.patch(trainer, spill=spill) if patched else trainer).evaluate()["eval_loss"]
+    loss = (outsan.patch(trainer, spill=spill, loss="stock") if patched else trainer).evaluate()["eval_loss"]
     return loss, trainer.compute_metrics.last.predictions, trainer.compute_metrics.last.label_ids
 
 

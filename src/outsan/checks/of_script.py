@@ -46,7 +46,11 @@ def try_command(command: list[str], options: Options) -> Report:
             if Tried("resume") in second.journal.of(Tried):
                 journal += [fact for fact in second.journal if not isinstance(fact, ScriptRaised | Exited)]
             else:
-                journal.add(Missing(Resumed, f"the script cannot be run a second time: {second.ending()} before train"))
+                journal.add(
+                    Missing(
+                        Resumed, f"the script cannot be run a second time: {second.ending()} before train"
+                    )
+                )
     report, methods = judge(journal), {call.method for call in journal.of(Called)}
     if report.ok and not ("train" in methods if options.rehearse else methods):
         awaited = "train" if options.rehearse else "train, evaluate or predict"

@@ -18,7 +18,7 @@ from outsan.plain.tree import Plain, leaves, refill
 from outsan.predictions import padding
 from outsan.predictions.shards import copied
 from outsan.training import cleaning
-from outsan.training.exact_loss import ExactLoss, NoExactLoss, Terms
+from outsan.training.exact_loss import ExactLoss, NoExactLoss, Scored, Terms
 from outsan.training.options import Options
 from outsan.training.runner import Runner
 from outsan.training.step import Step, main_input
@@ -29,12 +29,12 @@ class OptionalLoss(ExactLoss):
 
     _confirmed = _given_up = False
 
-    def confirm(self, loss: Tensor | None, output: Any, inputs: Mapping[str, Any]) -> Terms | None:
+    def confirm(self, loss: Tensor | None, scored: Scored, inputs: Mapping[str, Any]) -> Terms | None:
         if loss is None and inputs.get("labels") is not None:
             reason = "the trainer's step returns none. Pass label_names=['labels'] to TrainingArguments."
             self._options.warn("no exact loss", examples="any example", reason=reason)
         try:
-            terms = None if self._given_up else super().confirm(loss, output, inputs)
+            terms = None if self._given_up else super().confirm(loss, scored, inputs)
         except NoExactLoss as error:
             examples = "some examples" if self._confirmed else "any example"
             self._options.warn("no exact loss", examples=examples, reason=error)

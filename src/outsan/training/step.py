@@ -247,7 +247,8 @@ def _refuse_context_parallelism(*_: Any, **__: Any) -> Any:
 
 def _is_cut(returned: Any, output: Any, rows: int) -> bool:
     """Whether Trainer took a bare tensor for a tuple: it drops a row as the loss, or unwraps a lone one."""
-    if not (isinstance(output, Tensor) and isinstance(returned, Tensor) and output.shape[:1] == (rows,)):
+    if not (isinstance(output, Tensor) and isinstance(returned, Tensor) and output.ndim):
         return False
-    cuts = (output[1:], *output[:2][-1:]) if rows <= 2 else (output[1:],)
+    # With several rows per example, as for flattened tokens or pairs, the first is lost just the same.
+    cuts = (output[1:], *output[-1:]) if rows <= len(output) <= 2 else (output[1:],)
     return any(returned.shape == cut.shape and returned.data_ptr() == cut.data_ptr() for cut in cuts)
