@@ -142,7 +142,7 @@ def test_a_loss_that_is_not_a_number_is_not_hidden():
 
 
 class CudaAutocast(TorchFunctionMode):
-    """CUDA's autocast lists `nll_loss` but not `cross_entropy`, whose `log_softmax` keeps its input's dtype."""
+    """CUDA's autocast lists `nll_loss` but not `cross_entropy`, whose `log_softmax` stays in 16 bits."""
 
     def __init__(self, log_softmax):
         super().__init__()

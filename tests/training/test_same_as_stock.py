@@ -1,4 +1,4 @@
-"""If the unpatched Trainer gives a correct result, the patched one gives the same. Its loss is not correct."""
+"""If the unpatched Trainer gives a correct result, the patched one gives the same, the loss aside."""
 
 import copy
 import warnings

@@ -115,6 +115,9 @@ class Step:
             return
         overrides.set(trainer, compute_loss=partial(self._compute_loss, trainer.compute_loss))
         overrides.hook(model, self._before_forward, self._after_forward)
+        if self._for_exact_loss and self._options.loss != "auto":
+            # The trainer's own number is not reported, so the ranks need not exchange their counts for it.
+            overrides.set(trainer.args, average_tokens_across_devices=False)
         if not self._loss_only and splits_sequences(trainer):
             overrides.set(trainer, _prepare_context_parallel_inputs=_refuse_context_parallelism)
 
