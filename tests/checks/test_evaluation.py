@@ -133,6 +133,7 @@ def test_labels_that_are_a_list_of_examples(tmp_path):
     assert found(report) == [("non-batch-output", "warning", "labels")]
 
 
+@pytest.mark.filterwarnings("ignore:The loss is the trainer's own")
 def test_edited_labels(tmp_path):
     class Editor(Tagger):
         def forward(self, input_ids, labels):

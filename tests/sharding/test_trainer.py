@@ -32,7 +32,7 @@ KINDS = {
 def how_it_is_sharded(trainer):
     if trainer.is_deepspeed_enabled:
         return f"ZeRO-{trainer.deepspeed.zero_optimization_stage()}"
-    return "FSDP2" if hasattr(trainer.model.lm_head.weight, "full_tensor") else None
+    return "FSDP2" if hasattr(trainer.model.model.layers[0].mlp.up_proj.weight, "full_tensor") else None
 
 
 def sharded(kind, trained, function, *arguments):
@@ -88,3 +88,5 @@ def test_predict(kind, trained, alone, tmp_path):
             for example, output in zip(result, alone[0], strict=True):
                 torch.testing.assert_close(example["logits"], output.logits[0], atol=1e-4, rtol=1e-4)
                 torch.testing.assert_close(example["loss"], output.loss, atol=1e-4, rtol=1e-4)
+    # The folder knows the weights as a whole, so one process may go on with it.
+    assert outsan.predict(make_trainer(sharp(llama())), DATA, folder=tmp_path).complete

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import random
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,9 +25,17 @@ def of_weights(model: torch.nn.Module) -> str:
     state = {
         name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)
     }
-    digests = {key: _as_json(each) for key, each in {id(each): each for each in state.values()}.items()}
+    digests = {key: _whole(each) for key, each in {id(each): each for each in state.values()}.items()}
     # torch.compile puts this into the names, and changes nothing else.
     return digest({name.replace("_orig_mod.", ""): digests[id(each)] for name, each in state.items()})
+
+
+def _whole(weight: Tensor) -> Any:
+    if not hasattr(weight, "ds_id"):
+        return _as_json(weight)
+    # Under DeepSpeed's ZeRO-3, a weight is empty unless it happens to be in use.
+    with sys.modules["deepspeed"].zero.GatheredParameters([weight]):
+        return _as_json(weight)
 
 
 def of_examples(dataset: Any, ranks: Ranks) -> str:
