@@ -284,9 +284,7 @@ def test_a_loss_of_another_kind_is_left_out_with_the_reason():
             output = model(**inputs)
             return 2 * output.loss, output
 
-    with pytest.warns(
-        outsan.OutsanWarning, match=r"no loss for any example, because .*step gives"
-    ) as caught:
+    with pytest.warns(outsan.OutsanWarning, match=r"no loss for any example, because .*step gives") as caught:
         assert list(outsan.predict(make_trainer(llama(), cls=Doubled), keep=())[0]) == ["labels"]
     assert sum(each.category is outsan.OutsanWarning for each in caught) == 1
 
