@@ -371,18 +371,18 @@ def with_an_unseeded_split(folder):
 
 
 @pytest.mark.parametrize(
-    ("build", "path"),
+    ("build", "severity", "path"),
     [
-        (lambda folder: run_of(folder, gpt2(Annealed)), ""),
-        (forgetting_the_optimizer, "optimizer"),
-        (with_an_unsaved_random_weight, "base_model.model.transformer.ln_f.bias"),
-        (with_an_unseeded_split, "train_dataset"),
+        (lambda folder: run_of(folder, gpt2(Annealed)), "warning", ""),
+        (forgetting_the_optimizer, "error", "optimizer"),
+        (with_an_unsaved_random_weight, "error", "base_model.model.transformer.ln_f.bias"),
+        (with_an_unseeded_split, "warning", "train_dataset"),
     ],
 )
-def test_a_resume_that_does_not_continue_the_run(build, path):
+def test_a_resume_that_does_not_continue_the_run(build, severity, path):
     uninterrupted, resumed = really_resumed(build)
     assert uninterrupted != resumed
     found = [
         (f.code, f.severity, f.path) for f in outsan.rehearse(build).findings if f.code != "generate-step"
     ]
-    assert found == [("resume-differs", "warning", path)]
+    assert found == [("resume-differs", severity, path)]

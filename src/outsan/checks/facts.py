@@ -245,16 +245,18 @@ class Resumed(NamedTuple):
     """The step after the checkpoint, in the uninterrupted run and after a resume.
 
     Attributes:
-        weights: Those that differ.
-        moments: The parts of the optimizer's state that differ.
+        weights: Those that differ, and by how much relative to their size.
+        trainable: The weights that require a gradient.
+        moments: The parts of the optimizer's state that differ, likewise.
         rates: The learning rates of both runs.
         same_batch: Whether both got the same batch.
         random_data: Whether the batches are known to vary.
         losses: The losses of both runs.
     """
 
-    weights: list[str]
-    moments: list[str]
+    weights: dict[str, float]
+    trainable: set[str]
+    moments: dict[str, float]
     rates: tuple[list[float], list[float]]
     same_batch: bool
     random_data: bool

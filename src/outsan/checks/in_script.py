@@ -22,6 +22,7 @@ from outsan.checks.facts import Finished, Resumable, ScriptRaised
 from outsan.checks.failure import Failure
 from outsan.checks.formats import inert
 from outsan.checks.journal import Journal, JournalFile
+from outsan.checks.stages import origins
 from outsan.scripts import confinement
 from outsan.scripts.ending import on_ending
 from outsan.scripts.trainers import Call, on_each_call
@@ -52,6 +53,7 @@ def start(argument: str) -> None:
     journal = Journal(partial(task.journal.write, rank))
     if task.tiny:
         _hooks.enter_context(tiny_twins(lambda text: journal.note(f"--tiny: {text}")))
+    _hooks.enter_context(origins.recording())
     _hooks.enter_context(on_each_call(_Gate(task, journal, rank).answer))
     on_ending(lambda error: error and journal.add(_script_raised(error)))
     sys.excepthook = lambda *info: print(inert("".join(traceback.format_exception(*info))), file=sys.stderr)
@@ -63,6 +65,7 @@ class _Gate:
         self._handover = Path(task.folder, f"handover-{rank}")
         self._rehearsal: Any = None
         self._trainings = 0
+        self._own_saves = ExitStack()
 
     def answer(self, call: Call) -> Any:
         from outsan.checks import checking
@@ -78,7 +81,10 @@ class _Gate:
         # On the way to the resume, the earlier calls are shortened again, and their facts are known.
         own = journal if task.mode == "rehearse" else Journal()
         self._rehearsal = self._rehearsal or Rehearsal(own, Path(task.folder, task.mode), task.seconds)
+        self._own_saves.close()
         result = self._train(call) if call.name == "train" else self._rehearsal.evaluate(call)
+        if task.mode == "rehearse" and self._rehearsal.reloading:
+            self._own_saves.enter_context(self._rehearsal.reloading.of_script())
         if result is None and call.name == "predict":
             self._finish("predict fails")
         return result

@@ -18,10 +18,12 @@ from outsan.checks.stages import callbacks, data, dry_training, generation
 from outsan.checks.stages.datasets import by_source
 from outsan.checks.stages.dry_run import uncompiled
 from outsan.checks.stages.evaluating import Evaluating
+from outsan.checks.stages.reloading import Reloading
 from outsan.checks.stages.resuming import StepState
 from outsan.checks.stages.run import Run, WholeSets
 from outsan.checks.stages.saving import Saving
 from outsan.checks.stages.short_run import ShortRun
+from outsan.checks.stages.updates import Updates
 from outsan.scripts.trainers import Call
 from outsan.training.patch import patch
 
@@ -44,6 +46,7 @@ class Rehearsal:
 
     Attributes:
         handover: Set once a call of `train` has saved a checkpoint that can be resumed from.
+        reloading: That of the latest call of `train`.
     """
 
     def __init__(self, journal: Journal, folder: Path, seconds: float) -> None:
@@ -51,6 +54,7 @@ class Rehearsal:
         self._seen: set[tuple[int, str, int]] = set()
         self._calls = 0
         self.handover: Handover | None = None
+        self.reloading: Reloading | None = None
 
     def train(self, call: Call) -> Any:
         """Try every stage but the resume. Return what `train` does, or None if it fails."""
@@ -62,13 +66,16 @@ class Rehearsal:
                 trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset
             )
             examples.repair(trainer)
+            self.reloading = reloading = Reloading(run)
             self._check(call)
 
             short, saving, evaluating = ShortRun(run), Saving(run), Evaluating(run)
+            updates = Updates(run, short, reloading.before_training)
             result = short.train(partial(call.method, **arguments), checkpoint)
+            updates.record()
             if trainer.eval_dataset is not None and not evaluating.done:
                 trainer.evaluate(ignore_keys=arguments.get("ignore_keys_for_eval"))
-            saving.save_final_model()
+            reloading.final_save(trainer, updates.learning, saving.save_final_model())
 
             if trainer.state.best_metric is not None and not journal.of(MetricMissing):
                 journal.tried("best-model")

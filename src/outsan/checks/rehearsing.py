@@ -14,6 +14,7 @@ from outsan.checks.journal import Journal
 from outsan.checks.judging import judge
 from outsan.checks.rehearsal import Rehearsal
 from outsan.checks.report import Report
+from outsan.checks.stages import origins
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.scripts import confinement
 from outsan.scripts.trainers import Call
@@ -55,7 +56,7 @@ def rehearse(build: Callable[[str], Any], *, seconds: float = 120) -> Report:
             # The last trainer is part of a cycle, and two large models may not fit.
             if sum(weight.numel() for weight in weights.values()) > _LARGE:
                 gc.collect()
-            with same_random_state(), sandbox.active():
+            with same_random_state(), sandbox.active(), origins.recording():
                 trainer = build(mkdtemp(dir=folder))
                 _admit(trainer, weights)
                 confinement.training_has_begun()

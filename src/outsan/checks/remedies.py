@@ -104,3 +104,20 @@ def save_copies(trainer: Any, model: Any, tied_weights: list[str]) -> None:
             state[prefix + name] = state[prefix + name].clone()
 
     model._register_state_dict_hook(copy_tied_weights)
+
+
+def resume_with_from_pretrained(trainer: Any, model: Any) -> None:
+    # The checkpoint has other names for these weights, and only from_pretrained translates them.
+    def load_from_checkpoint(checkpoint, model=None):
+        trainer.model.load_state_dict(type(trainer.model).from_pretrained(checkpoint).state_dict())
+
+    trainer._load_from_checkpoint = load_from_checkpoint
+
+
+def return_outputs_by_name(trainer: Any, model: Any) -> None:
+    # Have compute_loss return (loss, {"logits": logits}). Until then:
+    def compute_loss(*args, original=trainer.compute_loss, **options):
+        result = original(*args, **options)
+        return (result[0], {"logits": result[1]}) if isinstance(result, tuple) else result
+
+    trainer.compute_loss = compute_loss

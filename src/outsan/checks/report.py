@@ -12,7 +12,7 @@ from outsan.errors import OutsanError
 
 STAGES = (
     *("data", "forward", "backward", "optimizer", "evaluate"),
-    *("metrics", "generate", "save", "best-model", "resume", "script"),
+    *("metrics", "generate", "save", "reload", "best-model", "resume", "script"),
 )
 Severity = Literal["error", "warning"]
 JSON_FORMAT = 1
@@ -50,7 +50,8 @@ class Report:
         findings: Errors first.
         skipped: The reason, by code, for each check that could not run. These have not passed.
         tried: The stages that ran, from `data`, `forward`, `backward`, `optimizer`, `evaluate`, `metrics`,
-            `generate`, `save`, `best-model`, `resume` and `script`. The report says nothing about the others.
+            `generate`, `save`, `reload`, `best-model`, `resume` and `script`. The report says nothing
+            about the others.
         notes: How many rows were read, and what was replaced or switched off and so was not tested.
         overwrites: The existing files and folders that the real run would overwrite or delete.
     """

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +16,7 @@ from outsan.scripts import no_gpu
 from outsan.scripts.hooks import wrapping
 from outsan.scripts.trainers import Note
 
-# A twin's config has this field, and its adapter this file, so that what it saves is really loaded.
+# A twin's config has this field, and each save this file, so that what was saved is really loaded.
 _MARK = "outsan_twin"
 _HUB_ARGUMENTS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
 _GPU_LOADING = (
@@ -30,6 +32,7 @@ _GPU_TRAINING: dict[str, Any] = {
     "torch_compile_backend": None,
     "torch_compile_mode": None,
 }
+_TASKS = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoice|CTC)$")
 _GPU_OPTIMIZERS = re.compile(r"paged_|_bnb|[48]bit|32bit|apex|npu|xla")
 
 
@@ -44,7 +47,8 @@ def tiny_twins(note: Note) -> Iterator[None]:
         ("transformers.training_args", "TrainingArguments.__post_init__", _train_on_cpu),
         ("transformers.utils.quantization_config", "BitsAndBytesConfig.post_init", _need_no_bitsandbytes),
         ("peft.peft_model", "PeftModel.from_pretrained", _load_adapter),
-        ("peft.peft_model", "PeftModel.save_pretrained", _save_adapter),
+        ("peft.peft_model", "PeftModel.save_pretrained", _save),
+        ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save),
     ]
     with ExitStack() as stack:
         for module, name, wrapper in own:
@@ -71,8 +75,16 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
     if attention not in (None, "eager", "sdpa"):
         note(f"attn_implementation={attention!r} became 'eager'.")
         attention = kwargs["attn_implementation"] = "eager"
-    if _saved_from_twin(Path(str(name), hub.get("subfolder", ""), "config.json")):
+    folder = Path(str(name), hub.get("subfolder", ""))
+    if _saved_from_twin(folder):
         return original(cls, name, *model_args, **kwargs)
+    # transformers loads a folder with only an adapter onto its base. The Auto classes have looked that up.
+    adapter = (kwargs.pop("adapter_kwargs", None) or {}).get("_adapter_model_path")
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        adapter, name = (
+            folder,
+            json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"],
+        )
 
     dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
     if not isinstance(config, transformers.PretrainedConfig):
@@ -90,6 +102,7 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
     own = {key: value for key, value in kwargs.items() if key in inspect.signature(cls.__init__).parameters}
     own.pop("config", None)
     model = twin(cls, config, dtype, attention, *model_args, **own)
+    missing = _draw_missing(model, config.architectures or [])
     setattr(model.config, _MARK, True)
     model.name_or_path = model.config.name_or_path = str(name)
     if model.can_generate():
@@ -104,14 +117,36 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
     note(f"{name} became a random {cls.__name__} of {model.num_parameters():,} parameters.")
     for key in removed:
         note(f"{key} was left out when loading {name}.")
-    loading_info: dict[str, list[str]] = {
-        f"{kind}_keys": [] for kind in ("missing", "unexpected", "mismatched")
-    }
+    if adapter and Path(adapter, _MARK).exists():
+        model.load_adapter(str(adapter))
+    loading_info = {"missing_keys": missing, "unexpected_keys": [], "mismatched_keys": []}
     return (model, loading_info) if kwargs.get("output_loading_info") else model
 
 
-def _saved_from_twin(config: Path) -> bool:
-    return config.is_file() and f'"{_MARK}"'.encode() in config.read_bytes()
+def _draw_missing(model: Any, architectures: list[str]) -> list[str]:
+    """Shuffle the weights of a task's head that the checkpoint's own class lacks, and return their names.
+
+    Loading draws those from the global generator, while the rest of a twin is the same every time.
+    """
+    import torch
+    import transformers
+
+    classes = [getattr(transformers, name, None) for name in architectures]
+    known = type(model) is getattr(transformers, type(model).__name__, None) and None not in classes
+    if not (known and _TASKS.search(type(model).__name__)) or type(model) in classes:
+        return []
+    with torch.device("meta"):
+        saved = {name for cls in classes for name, _ in cls(copy.deepcopy(model.config)).named_parameters()}  # type: ignore[misc]
+    base = set(model.base_model.parameters())
+    missing = {name: w for name, w in model.named_parameters() if w not in base and name not in saved}
+    for weight in missing.values():
+        weight.data = weight.data.flatten()[torch.randperm(weight.numel())].view_as(weight)
+    return list(missing)
+
+
+def _saved_from_twin(folder: Path) -> bool:
+    config = folder / "config.json"
+    return config.is_file() and ((folder / _MARK).exists() or f'"{_MARK}"'.encode() in config.read_bytes())
 
 
 def _load_adapter(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -130,11 +165,9 @@ def _load_adapter(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: 
     return peft.get_peft_model(model, config, given.get("adapter_name", "default"))
 
 
-def _save_adapter(
-    note: Note, original: Any, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any
-) -> None:
+def _save(note: Note, original: Any, model: Any, /, save_directory: Any, *args: Any, **kwargs: Any) -> None:
     original(model, save_directory, *args, **kwargs)
-    if getattr(getattr(model, "config", None), _MARK, False):
+    with suppress(OSError):  # Only the main rank makes the folder.
         Path(save_directory, _MARK).touch()
 
 

@@ -6,10 +6,13 @@ import difflib
 import re
 from collections.abc import Iterator
 
+from outsan.checks import remedies
 from outsan.checks.facts import Evaluated, MetricMissing, Raised, Stepped
 from outsan.checks.journal import Journal, Skipped
+from outsan.checks.remedies import Remedy
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import ON_A_PART, error, failed, in_doubt, rule, warning
+from outsan.checks.weight_facts import Rows
 
 _TIMINGS = ("runtime", "_per_second", "_time", "epoch")
 
@@ -60,3 +63,22 @@ def missing_loss(evaluated: Evaluated, journal: Journal) -> Iterator[Finding]:
             message += f" The trainer's label_names are {names}, so it never calls compute_metrics either."
             fix = f"trainer.label_names = {labels!r}  # Or pass label_names to TrainingArguments."
         yield warning("", message, fix)
+
+
+@rule("rows-lost", Rows, stage="evaluate")
+def rows_lost(rows: Rows, journal: Journal) -> Iterator[Finding]:
+    """Evaluation hands the metric fewer rows than it has examples."""
+    examples, labels, predictions, cut, drops_last = rows
+    if cut:
+        message = (
+            f"Of {examples:,} examples, {cut:,} lose their prediction, and the others no longer line up with "
+            "their labels. compute_loss returns a bare tensor beside the loss. Trainer takes that for a "
+            "tuple that starts with the loss, and cuts the first row of every batch."
+        )
+        yield error("predictions", message, Remedy(remedies.return_outputs_by_name).text)
+    elif drops_last and max(predictions, labels or 0) < examples:
+        message = (
+            f"Evaluation gives {predictions:,} rows for {examples:,} examples, "
+            "because dataloader_drop_last applies to it too."
+        )
+        yield warning("predictions", message, "trainer.args.dataloader_drop_last = False")

@@ -21,6 +21,7 @@ from outsan.checks.rules.rule import (
     subject,
     warning,
 )
+from outsan.checks.weight_facts import Rows
 from outsan.plain.sizes import size
 
 _SPILL = 'outsan.patch(trainer, spill="predictions")  # Or reduce logits in preprocess_logits_for_metrics.'
@@ -91,6 +92,9 @@ def non_batch_output(evaluation: Evaluation, journal: Journal) -> Iterator[Findi
                 odd.setdefault(path, f"has shape {shape} in a batch of {step.rows}")
     if any(each.labels_without_loss for each in journal.of(Evaluated)):
         odd.pop("loss", None)  # `missing-loss` says why it is among the predictions.
+
+    if any(each.cut for each in journal.of(Rows)):
+        return  # `rows-lost` names the cause.
 
     for field, paths in by_field(odd).items():
         message = (

@@ -88,6 +88,10 @@ def subject(paths: list[str]) -> str:
     return first if len(paths) == 1 else f"{first} (and {len(paths) - 1} more)"
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
 def by_field(paths: Iterable[str]) -> dict[str, list[str]]:
     """Group paths by their first part, so that 32 layers make one finding, at the path that they share."""
     fields: dict[str, list[str]] = {}

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from outsan.checks import remedies
 from outsan.checks.facts import Raised, Resumed, Uncompared
+from outsan.checks.failure import NOWHERE
 from outsan.checks.journal import Journal, Skipped
+from outsan.checks.remedies import Remedy
 from outsan.checks.report import Finding
-from outsan.checks.rules.rule import failed, rule, warning
+from outsan.checks.rules.rule import error, failed, in_doubt, percent, rule, subject, warning
+from outsan.checks.weight_facts import Reloaded
 
 _WHOLE_STATE = "# Make its state_dict and load_state_dict cover all of its state."
+_SAVE_THE_WEIGHT = "# The checkpoint lacks this weight. Add it to modules_to_save, or seed before it is made."
 _NO_BEST = "trainer.args.load_best_model_at_end = False  # Load the best checkpoint yourself."
 _OTHER_CHECKPOINT = "# Resume from an earlier checkpoint, or from one that this model and optimizer saved."
 _NUMPY_GLOBALS = (
@@ -67,12 +72,24 @@ def resume_differs(resumed: Resumed | Uncompared, journal: Journal) -> Iterator[
     def differs(path: str, what: str, fix: str) -> Finding:
         return warning(path, f"After a resume, {what} differs from the uninterrupted run's.", fix)
 
+    def by(distance: float) -> str:
+        return f", which differs by {percent(distance)}" if math.isfinite(distance) else ""
+
     (rates, new_rates), (loss, new_loss) = resumed.rates, resumed.losses
-    if resumed.weights:
-        fix = "# The checkpoint lacks this weight. Add it to modules_to_save, or seed before it is made."
-        yield differs(resumed.weights[0], "this weight", fix)
-    elif resumed.moments:
-        yield differs("optimizer", f"the optimizer's state at {resumed.moments[0]}", _WHOLE_STATE)
+    other_loss = abs(new_loss - loss) > 1e-4 * abs(loss)
+    losses = f" The next loss is {new_loss:.6g} in place of {loss:.6g}." * (other_loss and resumed.same_batch)
+    trained = [name for name in resumed.weights if name in resumed.trainable]
+    # A frozen weight that is random does no harm unless the loss uses it.
+    if names := trained or list(resumed.weights) * (other_loss or not resumed.same_batch):
+        message = f"A resume does not restore {subject(names)}{by(resumed.weights[names[0]])}.{losses}"
+        final = [each for each in journal.of(Reloaded) if each.place == NOWHERE][:1]
+        loads = any(not (each.adapter or each.unbuilt or each.failure or each.weights) for each in final)
+        fix = Remedy(remedies.resume_with_from_pretrained).text if trained and loads else _SAVE_THE_WEIGHT
+        doubt = "" if trained or losses else "The batches vary, so it is not known whether the loss uses it."
+        yield in_doubt(error(names[0], message, fix), doubt)
+    elif names := list(resumed.moments):
+        what = f"the optimizer's state at {subject(names)}{by(resumed.moments[names[0]])}"
+        yield error("optimizer", f"A resume does not restore {what}.", _WHOLE_STATE)
     elif not math.isclose(sum(rates), sum(new_rates), rel_tol=1e-4):
         yield differs(
             "lr_scheduler", f"the learning rate ({new_rates[0]:g} in place of {rates[0]:g})", _WHOLE_STATE
@@ -81,7 +98,7 @@ def resume_differs(resumed: Resumed | Uncompared, journal: Journal) -> Iterator[
         if resumed.random_data:
             raise Skipped("the weights and optimizer agree; the batches vary, so the loss was not compared")
         yield differs("train_dataset", "the next batch", "# Give each shuffle and split of the data a seed.")
-    elif abs(new_loss - loss) > 1e-4 * abs(loss):
+    elif other_loss:
         fix = "# Keep whatever the loss depends on, such as a counter, in a buffer, so that it is saved."
         yield differs(
             "", f"the loss of the same weights and batch ({new_loss:.6g} in place of {loss:.6g})", fix

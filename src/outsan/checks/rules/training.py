@@ -26,7 +26,7 @@ _UNFREEZE_ADAPTERS = (
     '    if "lora_" in name:\n'
     "        weight.requires_grad_(True)"
 )
-_NEW_OPTIMIZER = (
+NEW_OPTIMIZER = (
     "# Build the optimizer last, from the model that is trained. Or leave it to the trainer:\n"
     "trainer.optimizer = trainer.lr_scheduler = None"
 )
@@ -168,7 +168,7 @@ def no_learning(training: Training, journal: Journal) -> Iterator[Finding]:
         yield error("", "No trainable weight gets a gradient other than 0.", fix)
     elif training.optimized is not None and not moved & training.optimized:
         yield error(
-            "optimizer", "The optimizer holds none of the weights that get a gradient.", _NEW_OPTIMIZER
+            "optimizer", "The optimizer holds none of the weights that get a gradient.", NEW_OPTIMIZER
         )
 
 

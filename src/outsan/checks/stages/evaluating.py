@@ -12,6 +12,7 @@ from outsan.checks.failure import Failure
 from outsan.checks.stages import metrics
 from outsan.checks.stages.datasets import by_source, shortened
 from outsan.checks.stages.dry_run import forget_loaders
+from outsan.checks.stages.rows import RowCounter
 from outsan.checks.stages.run import Run
 from outsan.plain.tree import leaves, map_leaves
 from outsan.scripts.trainers import Call
@@ -44,6 +45,7 @@ class Evaluating:
         self._ticks: list[float] | None = None  # When each batch of a whole set began.
         self._batches = 0.0  # Of that whole set, where it has a length.
         metrics.guard(run)
+        RowCounter(run)
         run.undo.wrap(self._trainer, "prediction_step", self._step)
         for name in ("evaluate", "predict"):
             run.undo.wrap(self._trainer, name, partial(self._guard, name))

@@ -10,32 +10,43 @@ from typing import Any
 import torch
 
 from outsan.checks.facts import Resumed
+from outsan.checks.stages.samples import Sample, local_samples, weights_of
 from outsan.training.leaves import same_tensors, tensors
 
-_SAMPLED = 1024
+# Loading casts the optimizer's state to the dtype of the weights, and a checkpoint may be in 16 bits.
+_ROUNDING = 0.01
 
 
 @dataclass
 class StepState:
-    """The state in which a step begins, and the loss that it gives. Large tensors are sampled."""
+    """The state in which a step begins, and the loss that it gives. It holds this rank's shards only."""
 
-    weights: dict[str, torch.Tensor]
-    moments: dict[str, torch.Tensor]
+    weights: dict[str, Sample]
+    trainable: set[str]
+    moments: dict[str, Sample]
     rates: list[float]
     batch: dict[str, torch.Tensor]
     loss: float = math.nan
 
     @classmethod
     def of(cls, trainer: Any, inputs: object) -> StepState:
-        weights = dict(trainer.model.named_parameters())
-        moments = tensors({name: trainer.optimizer.state.get(weight, {}) for name, weight in weights.items()})
+        weights, optimizer = weights_of(trainer.model), trainer.optimizer
+        while hasattr(optimizer, "optimizer"):  # The wrappers of accelerate and DeepSpeed.
+            optimizer = optimizer.optimizer
+        names = {id(weight): name for name, weight in weights.items()}
+        held = (weight for group in optimizer.param_groups for weight in group["params"])
+        # DeepSpeed's optimizer holds flat copies of the weights, which have no names.
+        moments = tensors({names.get(id(w), n): optimizer.state.get(w, {}) for n, w in enumerate(held)})
+        moments = {path: tensor for path, tensor in moments.items() if not tensor.is_sparse}
+        trainable = {name for name, weight in weights.items() if weight.requires_grad}
         rates = [float(group.get("lr") or 0) for group in trainer.optimizer.param_groups]
         batch = {path: tensor.detach().to("cpu", copy=True) for path, tensor in tensors(inputs).items()}
-        return cls(sampled(weights), sampled(moments), rates, batch)
+        return cls(local_samples(weights), trainable, local_samples(moments), rates, batch)
 
     def against(self, resumed: StepState, random_data: bool) -> Resumed:
         return Resumed(
             _differing(self.weights, resumed.weights),
+            self.trainable,
             _differing(self.moments, resumed.moments),
             (self.rates, resumed.rates),
             same_tensors(self.batch, resumed.batch),
@@ -44,17 +55,6 @@ class StepState:
         )
 
 
-def sampled(named: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """About a thousand values from all over each tensor."""
-    dense = {name: t.detach().flatten() for name, t in named.items() if not (t.is_meta or t.is_sparse)}
-    # An odd stride does not keep to one column.
-    return {
-        name: t[:: len(t) // _SAMPLED | 1].to("cpu", torch.float32, copy=True) for name, t in dense.items()
-    }
-
-
-def _differing(before: Mapping[str, torch.Tensor], after: Mapping[str, torch.Tensor]) -> list[str]:
-    def agree(one: torch.Tensor, other: torch.Tensor | None) -> bool:
-        return other is not None and one.shape == other.shape and one.allclose(other, atol=0, equal_nan=True)
-
-    return [name for name, tensor in before.items() if not agree(tensor, after.get(name))]
+def _differing(before: Mapping[str, Sample], after: Mapping[str, Sample]) -> dict[str, float]:
+    distances = {name: sample.distance(after.get(name)) for name, sample in before.items()}
+    return {name: distance for name, distance in distances.items() if distance > _ROUNDING}

@@ -1,0 +1,176 @@
+"""Weights that do not learn, and saves that do not keep what was learned."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from outsan.checks.facts import Training
+from outsan.checks.failure import NOWHERE
+from outsan.checks.journal import Journal, Note, Skipped
+from outsan.checks.report import Finding
+from outsan.checks.rules.rule import error, failed, in_doubt, percent, raised_in, rule, subject, warning
+from outsan.checks.rules.training import NEW_OPTIMIZER, no_learning
+from outsan.checks.weight_facts import Cause, Reloaded, Rounding, Unoptimized
+
+# Outputs that are closer than this, relative to their size, may differ only by rounding.
+_NOISE, _NOISE_IN_16_BITS = 1e-3, 0.1
+_CAUSES: dict[Cause, str] = {
+    "trained": "was trained, and the save does not bring it back",
+    "new": "is not in what is loaded, so each load draws it at random",
+    "buffer": "is a buffer that the save does not bring back",
+    "absent": "is not a part of the model that is loaded",
+    "frozen": "was changed by the script, and the save does not bring it back",
+}
+_REGISTER = "# Hold the modules in nn.ModuleList or nn.ModuleDict, and bare weights in nn.ParameterList."
+_FLOAT32 = (
+    "# Keep the trainable weights in float32. With bf16=True, the arithmetic still runs in 16 bits.\n"
+    "for weight in model.parameters():\n"
+    "    if weight.requires_grad:\n"
+    "        weight.data = weight.data.float()"
+)
+_MERGE = (
+    "# Save what merge_and_unload returns, and call it on the trained model or on\n"
+    "# PeftModel.from_pretrained(base, folder), where base is the model that the adapter was trained on."
+)
+_MATCH_CONFIG = (
+    "# from_pretrained builds the model from its class and config, whatever modules it has now.\n"
+    "# Make each change through the config before loading, or in the __init__ of a subclass."
+)
+_UNTIE = (
+    "# The config ties the output layer to the embeddings, so loading overwrites it. Before saving:\n"
+    "model.config.tie_word_embeddings = False"
+)
+_GATHER = (
+    "# Call trainer.save_model(folder) on every rank, which gathers the shards first. It needs FSDP's\n"
+    "# state_dict_type FULL_STATE_DICT, or ZeRO-3's stage3_gather_16bit_weights_on_model_save."
+)
+
+
+@rule("untrained-weights", Unoptimized, stage="optimizer")
+def untrained_weights(left: Unoptimized, journal: Journal) -> Iterator[Finding]:
+    """A weight gets a gradient and is not in the optimizer."""
+    if raised_in(journal, "optimizer", "optimizer step"):
+        raise Skipped("the optimizer fails")
+    if any(any(no_learning.find(each, journal)) for each in journal.of(Training) if each.outcomes):
+        return
+    registered = [name for name in left.sizes if name not in left.unregistered]
+    freeze = "\n# If they are meant to stay as they are, call requires_grad_(False) on them."
+    for names, why, fix in (
+        (registered, "the optimizer does not hold it", NEW_OPTIMIZER),
+        (
+            left.unregistered,
+            "a plain list or dict hides it from the optimizer and from every save",
+            _REGISTER,
+        ),
+    ):
+        if names:
+            values = sum(left.sizes[name] for name in names)
+            message = f"{subject(names)} gets a gradient, and {why}. These {values:,} values never change."
+            yield error(names[0], message, fix + freeze)
+
+
+@rule("lost-updates", Rounding, stage="optimizer")
+def lost_updates(rounding: Rounding, journal: Journal) -> Iterator[Finding]:
+    """Most updates round away in the weights' dtype, at the run's peak learning rate."""
+    if rounding.lost > 0.5:
+        if rounding.adapter and _noted(journal, "--tiny"):
+            raise Skipped("a twin's adapter is narrower, so it starts from larger values than the real one")
+        message = (
+            f"A step at the peak learning rate of {rounding.rate:g} leaves {rounding.lost:.0%} of the values "
+            f"that have a gradient unchanged. Their updates round away in {rounding.dtype}."
+        )
+        yield warning("", message, _FLOAT32)
+
+
+@rule("reload-differs", Reloaded, stage="reload")
+def reload_differs(save: Reloaded, journal: Journal) -> Iterator[Finding]:
+    """What was saved, loaded the usual way under another seed, is not the trained model."""
+    finding = _lost_in_the_save(save) or _lacks_the_training(save, journal)
+    own = [each for each in journal.of(Reloaded) if each.place != NOWHERE]
+    if finding and save.place == NOWHERE and own and not any(map(_lost_in_the_save, own)):
+        finding = in_doubt(finding, "What the script saves itself comes back whole, but no checkpoint would.")
+    if finding:
+        yield dataclasses.replace(finding, file=save.place[0], line=save.place[1])
+
+
+def _lost_in_the_save(save: Reloaded) -> Finding | None:
+    what = "What save_model writes" if save.place == NOWHERE else "What the script saves"
+    if save.failure:
+        return failed(f"{what} cannot be loaded {save.way}", save.failure, _fix(save, []))
+    by_cause = {cause: [n for n, d in save.weights.items() if d.cause == cause] for cause in _CAUSES}
+    by_cause = {cause: names for cause, names in by_cause.items() if names}
+    changed = (save.outputs or 0) > (_NOISE_IN_16_BITS if save.rounded else _NOISE)
+    if not (changed or "trained" in by_cause):
+        return None
+
+    sentences = [f"{what}, loaded {save.way}, is another model."]
+    if save.outputs:
+        sentences.append(f"Its outputs for a training batch differ by {percent(save.outputs)}.")
+    for cause, names in by_cause.items():
+        size = save.weights[names[0]].size
+        measured = f" (it differs by {percent(size)})" if math.isfinite(size) else ""
+        sentences.append(f"{subject(names)} {_CAUSES[cause]}{measured}.")
+    if not by_cause:
+        sentences.append(
+            "Its weights are the same, so its config does not describe the model that was saved."
+        )
+    lost = [name for names in by_cause.values() for name in names]
+    finding = error(next(iter(lost), ""), " ".join(sentences), _fix(save, lost))
+    repeatable = save.adapter and by_cause.keys() <= {"frozen", "absent"} if by_cause else save.patched
+    return in_doubt(
+        finding, "That is harmless if whoever loads it repeats the script's changes." * repeatable
+    )
+
+
+def _fix(save: Reloaded, names: list[str]) -> str:
+    if save.sharded and (save.failure or len(names) > 1):
+        return _GATHER
+    if any(".base_layer." in name and save.weights[name].cause == "absent" for name in names):
+        return _MERGE
+    if save.adapter and names:
+        modules = sorted({name.removeprefix("base_model.model.").rpartition(".")[0] for name in names})
+        if len(modules) > 8:  # The last part of a name stands for that module in every layer.
+            modules = sorted({module.rpartition(".")[2] for module in modules})
+        return (
+            f"# Add to the adapter's config: modules_to_save={modules!r}\n"
+            "# Or save the base model before adding the adapter, and load the adapter onto that copy."
+        )
+    if names and set(names) <= set(save.tied):
+        return _UNTIE
+    return (
+        "# Make state_dict, and so the save, hold every weight that learns."
+        if save.unbuilt
+        else _MATCH_CONFIG
+    )
+
+
+def _lacks_the_training(save: Reloaded, journal: Journal) -> Finding | None:
+    if save.learned is None or not save.learned.effect:
+        return None
+    from_untrained, from_trained, effect, merged, quantised = save.learned
+    evidence = (
+        f"Training changed the outputs by {percent(effect)}. Those of the save differ from the trained "
+        f"model's by {percent(from_trained)}, and from the untrained model's by {percent(from_untrained)}."
+    )
+    if _noted(journal, "--tiny: The adapter"):  # It may be that one which was merged.
+        return None
+    if from_untrained < effect / 4:
+        finding = error(
+            "", f"What the script saves is the model as it was before training. {evidence}", _MERGE
+        )
+        return in_doubt(finding, "" if merged else "That may be intended.")
+    if (
+        merged
+        and not quantised
+        and from_trained > max(effect * 0.75, _NOISE_IN_16_BITS if save.rounded else _NOISE)
+    ):
+        return warning(
+            "", f"The merged model that the script saves is not the trained one. {evidence}", _MERGE
+        )
+    return None
+
+
+def _noted(journal: Journal, start: str) -> bool:
+    return any(note.text.startswith(start) for note in journal.of(Note))

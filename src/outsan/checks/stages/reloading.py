@@ -1,0 +1,282 @@
+"""The `reload` stage: each save is loaded, and compared with the model that was saved."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import inspect
+import math
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from outsan.checks.failure import Failure, users_line
+from outsan.checks.journal import Skipped
+from outsan.checks.stages import loading
+from outsan.checks.stages.run import Run
+from outsan.checks.stages.samples import Sample, is_sharded, weights_of, whole_sample
+from outsan.checks.weight_facts import Cause, Difference, Learned, Reloaded
+from outsan.plain.tree import map_leaves
+from outsan.scripts.hooks import wrapping
+from outsan.training.leaves import tensors
+from outsan.training.overrides import Overrides
+from outsan.training.snapshot import same_random_state
+
+Outputs = dict[str, Sample]
+
+_LARGE = 10_000_000  # Parameters. Below this, collecting cycles takes longer than a copy is worth.
+_MASKED = 1e4  # Larger outputs stand for minus infinity, and would drown the others.
+# These say that this process cannot load the save, and not that its users cannot.
+_NOT_THE_SAVE = {"TypeError", "ImportError", "MemoryError", "OutOfMemoryError", "NotImplementedError"}
+
+
+class State(NamedTuple):
+    """What is kept of a model. `outputs` is empty if it could not be run."""
+
+    outputs: Outputs
+    weights: dict[str, Sample]
+    trained: set[str]
+
+
+class Probe:
+    """Runs models on the first batch that the trainer gives its own, without dropout or gradients."""
+
+    def __init__(self, autocast: torch.dtype | None) -> None:
+        self._call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+        self.autocast = autocast
+
+    def watch(self, model: nn.Module, undo: Overrides) -> None:
+        def keep(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if self._call is None and model.training and torch.is_grad_enabled():
+                self._call = _copied((args, kwargs), torch.device("cpu"))
+            if self._call is not None:
+                hook.remove()  # A callback may pickle the model.
+
+        hook = model.register_forward_pre_hook(keep, with_kwargs=True)
+        undo.on_exit(hook.remove)
+
+    def state(self, model: nn.Module, trained: set[str], runs: bool = True) -> State:
+        """Every rank has to call this for a sharded model."""
+        outputs = self.outputs(model) if runs else {}  # First, since RWKV rescales its weights when it runs.
+        weights = weights_of(model, buffers=True)
+        samples = {key: whole_sample(each) for key, each in {id(w): w for w in weights.values()}.items()}
+        learned = {id(weights[name]) for name in trained & weights.keys()}
+        # PEFT saves what a prompt encoder computes, and not its weights.
+        names = {name for name, w in weights.items() if id(w) in learned and "prompt_encoder." not in name}
+        return State(outputs, {name: samples[id(weight)] for name, weight in weights.items()}, names)
+
+    def outputs(self, model: nn.Module) -> Outputs:
+        if self._call is None:
+            return {}
+        device = next((w.device for w in model.parameters() if not w.is_meta), torch.device("cpu"))
+        # With labels, some trainers have the model compute the loss in chunks, and return no logits.
+        for left_out in ({"labels", "shift_labels", "num_items_in_batch"}, set()):
+            args, kwargs = _copied(self._call, device)
+            with suppress(Exception), same_random_state() as undo, torch.no_grad():
+                for module in model.modules():
+                    undo.on_exit(partial(setattr, module, "training", module.training))
+                    undo.on_exit(getattr(module, "reshard", bool))  # FSDP2 leaves its root gathered.
+                torch.manual_seed(0)
+                with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
+                    output = model.eval()(*args, **{k: v for k, v in kwargs.items() if k not in left_out})
+                found = {path: Sample.of(t) for path, t in tensors(output).items() if t.is_floating_point()}
+                for sample in found.values():
+                    sample.values.masked_fill_(sample.values.abs() > _MASKED, 0)
+                return found
+        return {}
+
+
+def _copied(value: Any, device: torch.device) -> Any:
+    return map_leaves(lambda v: v.detach().to(device, copy=True) if isinstance(v, torch.Tensor) else v, value)
+
+
+def _distance(one: Outputs, other: Outputs) -> float | None:
+    """The largest among the outputs that both have. A change of shape is the largest possible, 2."""
+    return max((min(one[path].distance(other[path]), 2) for path in one.keys() & other.keys()), default=None)
+
+
+class Reloading:
+    """Reloads the final save of one call of `train`, and what the script saves after that call.
+
+    It holds no model, so that a script can free its own.
+    """
+
+    def __init__(self, run: Run) -> None:
+        trainer = run.trainer
+        autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
+        self._probe = Probe(autocast if trainer.accelerator.native_amp else None)
+        self._probe.watch(trainer.model, run.undo)
+        self._journal, self._is_main = run.journal, trainer.args.process_index == 0
+        self._model: Callable[[], Any] = lambda: None
+        self._base_class: type = type(loading.base_of(trainer.model))
+        self._quantised = getattr(loading.base_of(trainer.model), "is_quantized", False)
+        self._untrained: Outputs = {}
+        self._trained = State({}, {}, set())
+        self._final: Reloaded | None = None
+        self._merged = False
+
+    def before_training(self, run: Run) -> None:
+        model = run.trainer.model
+        self._probe.watch(
+            model, run.undo
+        )  # With `model_init`, it is not the one that the trainer had before.
+        if not is_sharded(model):
+            self._untrained = self._probe.outputs(model)
+
+    def final_save(self, trainer: Any, trained: set[str], folder: Path | None) -> None:
+        """Every rank has to call this. `folder` is None if the save has failed."""
+        model = getattr(trainer.model, "_orig_mod", trainer.model)
+        with self._journal.during("reload"), self._journal.recording(Reloaded):
+            if any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
+                raise Skipped("FSDP1 flattens the weights; rehearse under FSDP2")
+            self._model, self._trained = weakref.ref(model), self._probe.state(model, trained)
+            if folder is None:
+                raise Skipped("the save fails")
+            if self._is_main:
+                self._final = self._journal.add(self._reload(model, self._trained, folder)[0])
+
+    @contextmanager
+    def of_script(self) -> Iterator[None]:
+        """Within this context, each folder that `save_pretrained` writes is reloaded."""
+        with ExitStack() as stack:
+            for module, name, wrapper in (
+                ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", self._save_pretrained),
+                ("peft.peft_model", "PeftModel.save_pretrained", self._save_pretrained),
+                ("peft.tuners.lora.model", "LoraModel.merge_and_unload", self._merge),
+            ):
+                stack.enter_context(wrapping(module, name, wrapper))
+            yield
+
+    def _merge(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._merged = True
+        return original(*args, **kwargs)
+
+    def _save_pretrained(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(model, *args, **kwargs)
+        given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+        if self._is_main and not given.get("variant"):
+            with self._journal.during("reload"), self._journal.recording(Reloaded):
+                fact = self._reload_own(model, Path(given["save_directory"]), given.get("state_dict"))
+                self._journal.add(dataclasses.replace(fact, place=users_line(traceback.walk_stack(None))))
+        return result
+
+    def _reload_own(self, model: Any, folder: Path, state_dict: object) -> Reloaded:
+        """The other ranks may not be saving, so nothing here can be a collective."""
+        is_trained, alike = model is self._model(), isinstance(loading.base_of(model), self._base_class)
+        if is_sharded(model):
+            if not is_trained:
+                raise Skipped("the script saves a sharded model other than the one that it trained")
+            return self._reload(model, self._trained, folder)[0]
+        if is_trained and self._final and state_dict is None:
+            weights = self._probe.state(model, set(), runs=False).weights
+            if all(sample.equals(self._trained.weights.get(name)) for name, sample in weights.items()):
+                return self._final
+        # A whole model's save has to keep every parameter.
+        kept = {
+            n for n, w in weights_of(model).items() if w.requires_grad or not hasattr(model, "peft_config")
+        }
+        saved = self._probe.state(model, self._trained.trained if is_trained else kept, runs=alike)
+        if state_dict is not None and not is_trained:
+            raise Skipped("the script saves a state dict that need not be the model's own")
+        fact, outputs = self._reload(model, saved, folder)
+        before, after = self._untrained, self._trained.outputs
+        distances = [_distance(outputs, before), _distance(outputs, after), _distance(before, after)]
+        if None not in distances:
+            fact.learned = Learned(*distances, self._merged, self._quantised)  # type: ignore[arg-type, call-arg]
+        return fact
+
+    def _reload(self, model: Any, saved: State, folder: Path) -> tuple[Reloaded, Outputs]:
+        way = loading.way_for(model, folder)
+        fact, outputs = (
+            Reloaded(way.phrase, way.adapter, sharded=is_sharded(model), unbuilt=not way.load),
+            Outputs(),
+        )
+        try:
+            if way.load:
+                outputs = self._compare(model, saved, way.follow(model, folder), fact)
+            else:
+                _find_in_files(saved, folder, fact)
+                self._journal.note(f"The save was read {way.phrase}, and no model was built from it.")
+        except Skipped:
+            raise
+        except Exception as error:
+            fact.failure = failure = Failure.of(error)
+            if failure.kinds & _NOT_THE_SAVE or failure.refused or not way.load:
+                raise Skipped(f"the save cannot be loaded here: {failure.text}") from None
+        if sum(getattr(w, "ds_numel", w.numel()) for w in model.parameters()) > _LARGE:
+            gc.collect()
+        self._journal.tried("reload")
+        return fact, outputs
+
+    def _compare(self, model: Any, saved: State, loaded: loading.Loaded, fact: Reloaded) -> Outputs:
+        weights = weights_of(loaded.model, buffers=True)
+        dtypes = {name: weight.dtype for name, weight in weights.items()}
+        for name in weights.keys() & saved.weights.keys():  # So that equal weights give equal outputs.
+            weights[name].data = weights[name].data.to(saved.weights[name].dtype)
+        runs = bool(saved.outputs)
+        try:
+            if runs and not getattr(loaded.model, "hf_device_map", None):
+                loaded.model.to(next(model.parameters()).device)
+        except torch.cuda.OutOfMemoryError:
+            runs = False
+        found = self._probe.state(loaded.model, set(), runs)
+        for name, sample in saved.weights.items():
+            other = found.weights.get(name)
+            # `original_module` is PEFT's unused copy of a module that it trains in full.
+            if (
+                not sample.equals(other and other._replace(dtype=dtypes[name]))
+                and "original_module" not in name
+            ):
+                cause = _cause(weights.get(name), name in saved.trained, loaded.new)
+                fact.weights[name] = Difference(cause, sample.distance(other))
+        fact.tied = sorted(_tied(loaded.model) - _tied(model))
+        fact.outputs = _distance(saved.outputs, found.outputs)
+        used = {
+            *dtypes.values(),
+            *(each.dtype for each in (*saved.weights.values(), *saved.outputs.values())),
+        }
+        fact.rounded = bool(self._probe.autocast or used & {torch.float16, torch.bfloat16})
+        fact.patched = _patched(model) > _patched(loaded.model)
+        if fact.outputs is None:
+            self._journal.note(
+                "After the reload only the weights were compared, as no batch ran on both models."
+            )
+        return found.outputs
+
+
+def _cause(loaded: torch.Tensor | None, trained: bool, new: set[int]) -> Cause:
+    if loaded is None:
+        return "absent"
+    if trained:
+        return "trained"
+    return "new" if id(loaded) in new else "frozen" if isinstance(loaded, nn.Parameter) else "buffer"
+
+
+def _tied(model: nn.Module) -> set[str]:
+    weights = weights_of(model, buffers=True)
+    uses = Counter(map(id, weights.values()))
+    return {name for name, weight in weights.items() if uses[id(weight)] > 1}
+
+
+def _patched(model: nn.Module) -> int:
+    """How many submodules a hook or another `forward` makes compute something that no save describes."""
+    inner = list(model.modules())[1:]
+    return sum(bool(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m)) for m in inner)
+
+
+def _find_in_files(saved: State, folder: Path, fact: Reloaded) -> None:
+    """Look for each trained weight by its values, since a save may rename it."""
+    by_shape: dict[tuple[int, ...], list[Sample]] = {}
+    for sample in loading.saved_tensors(folder):
+        by_shape.setdefault(sample.shape, []).append(sample)
+    for name, sample in saved.weights.items():
+        if name in saved.trained and not any(map(sample.equals, by_shape.get(sample.shape, ()))):
+            fact.weights[name] = Difference("trained", math.inf)

@@ -1,0 +1,329 @@
+"""Saves and checkpoints that do not give back the trained model, each beside its sound twin."""
+
+import ast
+import copy
+import re
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import outsan
+from outsan.checks.journal import Journal
+from outsan.checks.judging import judge
+from outsan.checks.rehearsal import Rehearsal
+from outsan.checks.stages import origins
+from outsan.scripts.trainers import Call
+from outsan.scripts.twins import tiny_twins
+from outsan.testing import tiny_model
+from tests.checks import runs
+from tests.checks.runs import codes, fixed, really_resumed, run_of
+from tests.checks.toys import Tagger, found, trainer_for
+
+CAUSAL, CLASSIFIER = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
+IDS = {"input_ids": torch.arange(5, 17).view(2, 6)}
+PIXELS = {"pixel_values": torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))}
+# The first steps of this schedule change no weight.
+WARMING_UP = {"max_steps": 10**9, "warmup_steps": 10**8}
+
+
+@pytest.fixture(autouse=True)
+def _resumable(monkeypatch):
+    runs.let_old_releases_resume(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bases")
+    tiny_model("deberta-v2", "masked").save_pretrained(folder / "deberta")
+    tiny_model("llama", tie_word_embeddings=True).save_pretrained(folder / "llama")
+    tiny_model("resnet", "image-classification").save_pretrained(folder / "resnet")
+    return folder
+
+
+def training(model, folder, rows=None, **arguments):
+    """A run that only trains, on tokens or else on copies of `rows` with a label each."""
+    arguments = {"eval_strategy": "no", "save_strategy": "no", "learning_rate": 1e-2} | arguments
+    parts = {"eval_dataset": None}
+    if rows:
+        parts["train_dataset"] = [
+            {k: v[n % 2] for k, v in rows.items()} | {"labels": n % 2} for n in range(8)
+        ]
+        parts["data_collator"] = transformers.default_data_collator
+    return run_of(folder, model, arguments=arguments | {"remove_unused_columns": False}, **parts)
+
+
+def change_on_reload(trainer, load, inputs=IDS):
+    """Without outsan: train, save and load. Return how far the logits move, relative to their size."""
+    trainer.train()
+    trainer.save_model()
+    torch.manual_seed(7)
+    return distance(trainer.model, load(trainer.args.output_dir), inputs)
+
+
+def distance(one, other, inputs=IDS):
+    one, other = (model.eval()(**inputs).logits.float() for model in (one, other))
+    return ((one - other).norm() / one.norm()).item()
+
+
+def modules_named_in(finding):
+    return ast.literal_eval(re.search(r"modules_to_save=(\[.*\])", finding.fix)[1])
+
+
+def deberta_with_lora(base, modules, folder, **arguments):
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query_proj"], modules_to_save=modules)
+    return training(peft.get_peft_model(CLASSIFIER.from_pretrained(base), config), folder, IDS, **arguments)
+
+
+def test_a_random_pooler_that_is_in_neither_base_nor_adapter(bases, tmp_path):
+    def load(folder):
+        return peft.PeftModel.from_pretrained(CLASSIFIER.from_pretrained(bases / "deberta"), folder)
+
+    build = partial(deberta_with_lora, bases / "deberta", None)
+    assert change_on_reload(build(tmp_path), load) > 0.3
+    report = outsan.rehearse(build)
+    assert found(report) == [("reload-differs", "error", "base_model.model.pooler.dense.weight")]
+    assert "draws it at random" in report.findings[0].message
+    modules = modules_named_in(report.findings[0])
+    assert change_on_reload(deberta_with_lora(bases / "deberta", [*modules], tmp_path), load) == 0
+    report = outsan.rehearse(lambda folder: deberta_with_lora(bases / "deberta", [*modules], folder))
+    assert (report.findings, "reload" in report.tried) == ((), True)
+
+
+@pytest.mark.parametrize("modules", [[], ["pooler"]])
+def test_a_twin_lacks_what_the_real_checkpoint_lacks(bases, modules):
+    with tiny_twins(print):
+        report = outsan.rehearse(lambda folder: deberta_with_lora(bases / "deberta", [*modules], folder))
+    assert codes(report) == ([] if modules else [("reload-differs", "error")])
+
+
+def llama_with_lora(bases, dtype=torch.float32, prepare=lambda base: None, **options):
+    base = CAUSAL.from_pretrained(bases / "llama", torch_dtype=dtype)
+    prepare(base)
+    options = {"task_type": "CAUSAL_LM", "target_modules": ["v_proj", "down_proj"]} | options
+    return peft.get_peft_model(base, peft.LoraConfig(**options))
+
+
+def test_a_weight_that_is_trained_beside_an_adapter_shows_during_a_warm_up(bases, tmp_path):
+    def build(folder, modules=None, **arguments):
+        model = llama_with_lora(bases, modules_to_save=modules)
+        if not modules:
+            model.get_base_model().model.norm.requires_grad_()
+        return training(model, folder, **arguments)
+
+    def load(folder):
+        return peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(bases / "llama"), folder)
+
+    assert change_on_reload(build(tmp_path), load) > 0.01
+    arguments = WARMING_UP | {"save_strategy": "steps"}
+    report = outsan.rehearse(partial(build, **arguments))
+    path = "base_model.model.model.norm.weight"
+    assert found(report) == [("resume-differs", "error", path), ("reload-differs", "error", path)]
+    modules = modules_named_in(report.findings[1])
+    assert change_on_reload(build(tmp_path, modules), load) == 0
+    assert outsan.rehearse(partial(build, modules=modules, **arguments)).findings == ()
+
+
+@pytest.mark.newest
+def test_running_statistics_that_an_adapter_leaves_out(bases, tmp_path):
+    def base():
+        return transformers.AutoModelForImageClassification.from_pretrained(bases / "resnet")
+
+    def build(folder, modules=()):
+        config = peft.LoraConfig(target_modules=["convolution"], modules_to_save=["classifier", *modules])
+        return training(peft.get_peft_model(base(), config), folder, PIXELS)
+
+    def load(folder):
+        return peft.PeftModel.from_pretrained(base(), folder)
+
+    assert change_on_reload(build(tmp_path), load, PIXELS) > 0.05
+    (finding,) = outsan.rehearse(build).findings
+    assert (finding.code, finding.severity, "is a buffer" in finding.message) == (
+        "reload-differs",
+        "error",
+        True,
+    )
+    build = partial(build, modules=modules_named_in(finding))
+    assert change_on_reload(build(tmp_path), load, PIXELS) == 0
+    assert outsan.rehearse(build).findings == ()
+
+
+def test_a_head_that_the_config_does_not_describe(bases, tmp_path):
+    def build(folder, head):
+        model = CLASSIFIER.from_pretrained(bases / "deberta")
+        model.classifier = head(model.config.hidden_size)
+        return training(model, folder, IDS)
+
+    deeper = partial(build, head=lambda width: nn.Sequential(nn.Tanh(), nn.Linear(width, 2)))
+    assert change_on_reload(deeper(tmp_path), CLASSIFIER.from_pretrained) > 0.3
+    assert found(outsan.rehearse(deeper)) == [("reload-differs", "error", "classifier.1.weight")]
+    assert outsan.rehearse(partial(build, head=lambda width: nn.Linear(width, 2))).findings == ()
+
+
+@pytest.mark.newest
+def test_a_config_that_was_changed_after_the_model_was_built(bases, tmp_path):
+    def build(folder):
+        model = CAUSAL.from_pretrained(bases / "llama")
+        model.config.hidden_act = "sigmoid"
+        return training(model, folder)
+
+    assert change_on_reload(build(tmp_path), CAUSAL.from_pretrained) > 0.05
+    (finding,) = outsan.rehearse(build).findings
+    assert (finding.code, finding.severity) == ("reload-differs", "error")
+    assert "Its weights are the same" in finding.message
+
+
+class Headless(Tagger):
+    def state_dict(self, *args, **kwargs):
+        return {k: v for k, v in super().state_dict(*args, **kwargs).items() if k != "head.bias"}
+
+
+def test_a_state_dict_without_a_trained_weight():
+    assert Tagger().load_state_dict(Headless().state_dict(), strict=False).missing_keys == ["head.bias"]
+    report = outsan.rehearse(lambda folder: trainer_for(Headless(), folder))
+    assert found(report) == [("reload-differs", "error", "head.bias")]
+
+
+@pytest.mark.newest
+def test_experts_that_a_resume_does_not_restore():
+    def build(folder, kind="qwen3_moe"):
+        return training(tiny_model(kind), folder, save_strategy="steps")
+
+    uninterrupted, resumed = really_resumed(build)
+    assert uninterrupted != pytest.approx(resumed, rel=1e-4)
+    (finding,) = outsan.rehearse(build).findings
+    assert (finding.code, finding.severity, "experts" in finding.path) == ("resume-differs", "error", True)
+    uninterrupted, resumed = really_resumed(fixed(build, finding))
+    assert uninterrupted == resumed
+    assert outsan.rehearse(fixed(build, finding)).findings == ()
+    assert outsan.rehearse(partial(build, kind="qwen3")).findings == ()
+
+
+def with_an_unused_random_pooler(bases):
+    class Encoder(transformers.BertForSequenceClassification):
+        def forward(self, input_ids, labels=None):
+            logits = self.classifier(self.bert(input_ids)[0].mean(1))
+            return {"logits": logits} | ({} if labels is None else {"loss": logits.square().mean()})
+
+    tiny_model("bert", "masked").save_pretrained(bases / "bert")
+    model = Encoder.from_pretrained(bases / "bert")
+    nn.init.normal_(model.bert.pooler.dense.weight, generator=torch.Generator().manual_seed(id(model)))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["query"], modules_to_save=["classifier"])
+    )
+
+
+def with_transformers_own_adapter(bases):
+    model = CAUSAL.from_pretrained(bases / "llama")
+    model.add_adapter(peft.LoraConfig(target_modules=["v_proj"]))
+    return model
+
+
+def with_a_named_adapter(bases):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"])
+    return peft.get_peft_model(CAUSAL.from_pretrained(bases / "llama"), config, "mine")
+
+
+def with_norms_in_float32(bases):
+    model = CAUSAL.from_pretrained(bases / "llama", torch_dtype=torch.bfloat16)
+    model.model.norm.float()
+    return model
+
+
+SOUND = {
+    "new tokens": lambda bases: llama_with_lora(
+        bases, prepare=lambda base: base.resize_token_embeddings(200)
+    ),
+    "a bfloat16 base": lambda bases: llama_with_lora(bases, torch.bfloat16),
+    "an unused random pooler": with_an_unused_random_pooler,
+    "transformers' own adapter": with_transformers_own_adapter,
+    "a named adapter": with_a_named_adapter,
+    "norms in float32": with_norms_in_float32,
+    "prompt tuning": lambda bases: peft.get_peft_model(
+        CAUSAL.from_pretrained(bases / "llama"),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ),
+}
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_save_has_no_finding(bases, name):
+    rows = IDS if "pooler" in name else None
+    arguments = {"bf16": "float" in name}
+    arguments["save_strategy"] = "no" if "own adapter" in name else "steps"  # Trainer cannot resume that.
+    report = outsan.rehearse(lambda folder: training(SOUND[name](bases), folder, rows, **arguments))
+    assert report.findings == (), report
+    assert "reload" in report.tried, report
+    assert not any("were compared" in note or "was read" in note for note in report.notes), report
+
+
+def rehearse_with_ending(build, ending, folder):
+    """As `outsan rehearse` does with a script whose last lines are `ending`, in this process."""
+    rehearsal = Rehearsal(journal := Journal(), folder / "rehearsal", 10)
+    with origins.recording():
+        trainer = build(folder / "out")
+        rehearsal.train(Call(trainer, "train", trainer.train, (), {}))
+        with rehearsal.reloading.of_script():
+            ending(trainer, folder / "saved")
+    return judge(journal)
+
+
+def merge(trainer, folder):
+    trainer.model.merge_and_unload().save_pretrained(folder)
+
+
+def merge_onto_a_fresh_base(trainer, folder, dtype=torch.float32, attach=peft.PeftModel.from_pretrained):
+    trainer.save_model()
+    base = CAUSAL.from_pretrained(trainer.model.name_or_path, torch_dtype=dtype)
+    attach(base, trainer.args.output_dir).merge_and_unload().save_pretrained(folder)
+
+
+def new_adapter(base, folder):
+    return peft.get_peft_model(base, peft.PeftConfig.from_pretrained(folder))
+
+
+ENDINGS = {
+    "merge": (merge, None),
+    "merge in bfloat16": (partial(merge_onto_a_fresh_base, dtype=torch.bfloat16), None),
+    "merge a new adapter": (partial(merge_onto_a_fresh_base, attach=new_adapter), "error"),
+    "save the inner model": (lambda trainer, to: trainer.model.get_base_model().save_pretrained(to), "error"),
+    "save the base": (lambda trainer, to: trainer.model.unload().save_pretrained(to), "warning"),
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_what_the_script_saves_itself(bases, tmp_path, name):
+    ending, severity = ENDINGS[name]
+    (trainer := training(llama_with_lora(bases), tmp_path / "real")).train()
+    trained = copy.deepcopy(trainer.model)
+    ending(trainer, tmp_path / "really saved")
+    assert (distance(trained, CAUSAL.from_pretrained(tmp_path / "really saved")) > 0.05) == bool(severity)
+
+    report = rehearse_with_ending(
+        lambda to: training(llama_with_lora(bases), to, **WARMING_UP), ending, tmp_path
+    )
+    assert codes(report) == [("reload-differs", severity)] * bool(severity), report
+    assert all(finding.file == __file__ and "merge_and_unload" in finding.fix for finding in report.findings)
+    assert "reload-differs" not in report.skipped
+
+
+@pytest.mark.newest
+def test_a_merge_into_tied_embeddings(bases, tmp_path):
+    def build(folder):
+        return training(llama_with_lora(bases, target_modules=["lm_head"]), folder)
+
+    (trainer := build(tmp_path / "real")).train()
+    assert distance(copy.deepcopy(trainer.model), trainer.model.merge_and_unload()) > 0.05
+    assert [finding.code for finding in rehearse_with_ending(build, merge, tmp_path).findings] == [
+        "reload-differs"
+    ]
+
+
+@pytest.mark.newest
+def test_a_script_that_saves_only_a_merged_model_is_warned_of_its_checkpoints(bases, tmp_path):
+    report = rehearse_with_ending(partial(deberta_with_lora, bases / "deberta", None), merge, tmp_path)
+    assert codes(report) == [("reload-differs", "warning")]
