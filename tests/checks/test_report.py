@@ -14,7 +14,7 @@ WARNING = Finding("ddp-buffer", "warning", "", "It is saved.", "three()")
 TRIED = ("forward", "backward", "evaluate")
 REPORT = Report((ERROR, WARNING), {"eval-memory": "no length"}, tried=TRIED, notes=("Read 3 rows.",))
 NOT_TRIED = (
-    "Not tried: data, optimizer, metrics, generate, save, best-model, resume, script. "
+    "Not tried: data, optimizer, metrics, generate, save, reload, best-model, resume, script. "
     "`outsan rehearse` tries every stage of the run."
 )
 
