@@ -72,8 +72,13 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor) or (hasattr(value, "dtype") and not isinstance(value, str))
 
 
-def pack(examples: Sequence[Encoded]) -> tuple[dict[str, Tensor], str]:
-    """The tensors of a shard, and its distinct structures as JSON."""
+def pack(examples: Sequence[Encoded], buffers: dict[str, Tensor]) -> tuple[dict[str, Tensor], str]:
+    """The tensors of a shard, and its distinct structures as JSON.
+
+    The tensors lie in `buffers`, which the next call reuses: new pages cost several times the copy into them.
+    """
+    earlier = dict(buffers)
+    buffers.clear()
     numbers = {each: number for number, each in enumerate({example.structure: 0 for example in examples})}
     shard = {POSITIONS: torch.tensor([example.position for example in examples], device="cpu")}
     if len(numbers) > 1:
@@ -82,8 +87,11 @@ def pack(examples: Sequence[Encoded]) -> tuple[dict[str, Tensor], str]:
     for name in {name: 0 for example in examples for name in example.tensors}:
         column = [example.tensors.get(name) for example in examples]
         present = [tensor for tensor in column if tensor is not None]
-        flat = prefer_huge_pages(present[0].new_empty(sum(tensor.numel() for tensor in present)))
-        torch.cat([tensor.reshape(-1) for tensor in present], out=flat)
+        size, buffer = sum(tensor.numel() for tensor in present), earlier.pop(name, None)
+        if buffer is None or len(buffer) < size:
+            buffer = prefer_huge_pages(present[0].new_empty(size + size // 2))
+        buffers[name] = buffer
+        flat = torch.cat([tensor.reshape(-1) for tensor in present], out=buffer[:size])
         if len(present) == len(column) and len({tensor.shape for tensor in present}) == 1:
             shard[name] = flat.view(len(column), *present[0].shape)
         else:

@@ -25,11 +25,13 @@ class Writer:
     """Hands `write` a shard whenever one is full, or has waited long enough.
 
     One shard is written in the background while the next fills. Its error is raised by the next call.
+    Its tensors are reused once `write` has returned.
     """
 
     def __init__(self, write: Callable[[dict[str, Tensor], str], None]) -> None:
         self._write, self._nbytes = write, 0
         self._pending: list[Encoded] = []
+        self._buffers: dict[str, Tensor] = {}
         self._written_at = self._added_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1, "outsan-writer")
         self._writing: Future[None] | None = None
@@ -63,7 +65,7 @@ class Writer:
         try:
             self._wait()
             if self._pending:
-                self._writing = self._thread.submit(self._write, *pack(self._pending))
+                self._writing = self._thread.submit(self._write, *pack(self._pending, self._buffers))
         except Exception:
             self._pending = []  # Some are views of tensors that the model may reuse, so they are run again.
             raise
