@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from outsan.predictions.steps import Output, PredictingRunner
-from outsan.training.bounds import CheckedIndices
+from outsan.training.bounds import checked_indices
 from outsan.training.overrides import Overrides, restore_on_exit
 
 
@@ -29,7 +29,7 @@ class Probes:
         def run(overrides: Overrides) -> Output:
             overrides.set(self._runner, exact_loss=None)
             inputs = collate()
-            with CheckedIndices():
+            with checked_indices(self._runner.trainer.model):
                 return self._runner.output(inputs, 1)
 
         return self._run(lambda: restore_on_exit(run))

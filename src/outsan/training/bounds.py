@@ -5,15 +5,18 @@ There, an index out of range trips a device-side assert, after which no kernel r
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from outsan.training.options import IGNORED
+from outsan.training.overrides import Overrides
 
 
 class CheckedIndices(TorchFunctionMode):
@@ -26,9 +29,33 @@ class CheckedIndices(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+@contextmanager
+def checked_indices(model: nn.Module) -> Iterator[None]:
+    """`CheckedIndices`, also in the threads that run `DataParallel`'s replicas, which inherit no mode."""
+    mode, caller = CheckedIndices(), threading.get_ident()
+
+    def enter(*_: object) -> None:
+        if threading.get_ident() != caller:
+            mode.__enter__()  # type: ignore[no-untyped-call]
+
+    def leave(*_: object) -> None:
+        if threading.get_ident() != caller:
+            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    with mode, Overrides() as undo:
+        if not isinstance(model, torch.jit.ScriptModule):
+            undo.on_exit(model.register_forward_pre_hook(enter, prepend=True).remove)
+            undo.on_exit(model.register_forward_hook(leave, always_call=True).remove)
+        yield
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """The values of a meta tensor, or of a sharded one, are not at hand."""
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+
+
 def _require(indices: Tensor, size: int, message: str, *, from_the_end: bool = False) -> None:
-    # The values of a meta tensor, or of a sharded one, are not at hand.
-    if type(indices) in (Tensor, torch.nn.Parameter) and not indices.is_meta:
+    if _has_values(indices):
         outside = indices[(indices < (-size if from_the_end else 0)) | (indices >= size)]
         if len(outside):
             raise IndexError(message.format(index=int(outside[0]), size=size))
@@ -58,6 +85,32 @@ def _along_a_dimension(input: Tensor, dim: int, index: Tensor, *_: Any, **__: An
     _require(index, input.shape[dim] if input.ndim else 1, _OUT_OF_BOUNDS)
 
 
+def _fill(input: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> None:
+    _require(index, input.shape[dim] if input.ndim else 1, _OUT_OF_BOUNDS, from_the_end=True)
+
+
+def _take(input: Tensor, index: Tensor, **_: Any) -> None:
+    _require(index, input.numel(), _OUT_OF_BOUNDS, from_the_end=True)
+
+
+def _put(input: Tensor, indices: Any, *_: Any, **__: Any) -> None:
+    _subscript(input, tuple(indices))
+
+
+def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> None:
+    """Multimodal models put an image's features in place of its tokens with this."""
+    places = mask & torch.ones_like(input, dtype=torch.bool)
+    if _has_values(places) and (wanted := int(places.sum())) > source.numel():
+        raise IndexError(f"masked_scatter has {source.numel()} values for {wanted} places")
+
+
+def _binary_loss(input: Tensor, target: Tensor, *_: Any, **__: Any) -> None:
+    """Its kernel asserts too, though not on an index. A NaN fails."""
+    for name, values in (("input", input), ("target", target)):
+        if _has_values(values) and not ((values >= 0) & (values <= 1)).all():
+            raise RuntimeError(f"all elements of {name} should be between 0 and 1")
+
+
 def _subscript(tensor: Tensor, subscript: Any, *_: Any) -> None:
     parts = subscript if isinstance(subscript, tuple) else (subscript,)
     taken = [_dimensions(part) for part in parts]
@@ -78,14 +131,23 @@ def _dimensions(part: Any) -> int:
 
 
 _ALONG = ("gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce")
+# Each of these is a function of torch and a method, and most are an in-place method too.
+_BY_NAME: dict[str, Callable[..., None]] = {
+    **dict.fromkeys(_ALONG, _along_a_dimension),
+    "index_fill": _fill,
+    "index_put": _put,
+    "masked_scatter": _masked_scatter,
+    "take": _take,
+}
 _CHECKS: dict[Any, Callable[..., None]] = {
     functional.embedding: _embedding,
     functional.embedding_bag: _embedding,
     functional.cross_entropy: _class_loss,
     functional.nll_loss: _class_loss,
+    functional.binary_cross_entropy: _binary_loss,
     functional.one_hot: _one_hot,
     Tensor.__getitem__: _subscript,
     Tensor.__setitem__: _subscript,
-    **{getattr(owner, name): _along_a_dimension for owner in (torch, Tensor) for name in _ALONG},
-    **{getattr(Tensor, f"{name}_"): _along_a_dimension for name in _ALONG if hasattr(Tensor, f"{name}_")},
+    **{getattr(owner, name): check for owner in (torch, Tensor) for name, check in _BY_NAME.items()},
+    **{getattr(Tensor, f"{name}_"): check for name, check in _BY_NAME.items() if hasattr(Tensor, f"{name}_")},
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +16,7 @@ from torch import nn
 from outsan.checks.failure import MODULE
 from outsan.checks.journal import Skipped
 from outsan.errors import OutsanWarning
+from outsan.training.bounds import checked_indices
 from outsan.training.overrides import Overrides
 from outsan.training.patch import options
 from outsan.training.snapshot import restored
@@ -34,6 +35,7 @@ def of_model(model: nn.Module, *others: object) -> Iterator[None]:
         restored(model, *others),
         uncompiled(model),
         _locating(model),
+        nullcontext() if all(weight.is_cpu for weight in model.parameters()) else checked_indices(model),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):

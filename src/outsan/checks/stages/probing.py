@@ -7,7 +7,7 @@ import math
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from outsan.checks.journal import Skipped
 from outsan.checks.stages import dry_run
 from outsan.checks.stages.datasets import Source, is_one_shot, is_stream
 from outsan.checks.stages.scan import Scan
-from outsan.training.bounds import CheckedIndices
 from outsan.training.leaves import same_tensors, tensors
 from outsan.training.stepping import Stepper
 
@@ -92,10 +91,7 @@ class Probe:
 @contextmanager
 def probing(trainer: Any, source: Source, loader: Any, scanned: Scan) -> Iterator[Probe]:
     """Nothing that the probe does to the trainer outlasts this context."""
-    with (
-        dry_run.of_trainer(trainer, trainer.train_dataset),
-        nullcontext() if trainer.args.device.type == "cpu" else CheckedIndices(),
-    ):
+    with dry_run.of_trainer(trainer, trainer.train_dataset):
         step = Stepper(trainer)
 
         def train(inputs: Any) -> Problem:
