@@ -1,11 +1,14 @@
 """What an example generates does not depend on its batch."""
 
+import string
+
 import pytest
 import torch
 import transformers
 
 import outsan
 from outsan.testing import example_batch
+from tests.predictions.test_padding import watched
 from tests.predictions.test_values import alone, assert_close, on_the_left, seeded
 from tests.trainers import collate, llama, make_trainer, texts
 from tests.training import models
@@ -85,9 +88,7 @@ def test_hidden_states_of_each_step(kind):
     ids=["right prompts", "left sources", "max_length", "no mask", "min_length", "repetition_penalty"],
 )
 def test_padding_has_no_say_in_the_tokens(kind, collator, options):
-    model, data = varied(seeded(kind)), texts(labels=False)
-    # One weight in 16 bits keeps predict from comparing tokens with a run alone, so its rules must hold.
-    model.lm_head.unused = torch.nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    model, data = in_16_bits(varied(seeded(kind))), texts(labels=False)
     options = options | AS_DICT | {"pad_token_id": 0, "eos_token_id": 1, "output_scores": True}
     direct = generated_alone(model, **options)
     scores = [torch.cat(each.scores) for each in direct]
@@ -126,3 +127,49 @@ def test_whispers_end_token(size):
     model.model.encoder.register_forward_hook(lambda _, __, output: sizes.append(len(output[0])))
     assert_close(outsan.predict(generating(model, data, size=size), **options).column("sequences"), direct)
     assert size != 2 or sizes.count(2) == 2
+
+
+def in_16_bits(model):
+    """One weight in 16 bits keeps predict from comparing tokens with a run alone, so its rules must hold."""
+    model.lm_head.unused = torch.nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    return model
+
+
+def letters():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(string.ascii_letters[:32])}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
+
+
+@pytest.mark.skipif(not hasattr(transformers, "StopStringCriteria"), reason="has no stop strings")
+@pytest.mark.parametrize("pad", [0, 1], ids=["own padding", "padded with the end token"])
+def test_stop_strings(pad):
+    model, sizes = watched(in_16_bits(varied(llama())))
+    options = {"max_new_tokens": 6, "eos_token_id": 1, "pad_token_id": pad, "tokenizer": letters()}
+    options["stop_strings"] = list(string.ascii_letters[3:32:4])
+    direct = [each[0] for each in generated_alone(model, **options)]
+    assert len({len(one) - len(other["input_ids"]) for one, other in zip(direct, texts(), strict=True)}) > 1
+    found = outsan.predict(generating(model, texts(labels=False), on_the_left, 4), **options)
+    assert_close(found.column("sequences"), direct)
+    assert 3 in sizes
+
+
+def test_a_stopping_criterion_that_reads_the_first_row():
+    class Even(transformers.StoppingCriteria):
+        def __call__(self, tokens, *_, **__):
+            return tokens[0, -1] % 2 == 0
+
+    model = in_16_bits(varied(llama()))
+    options = {"max_new_tokens": 6, "stopping_criteria": transformers.StoppingCriteriaList([Even()])}
+    found = outsan.predict(generating(model, texts(labels=False), on_the_left), **options)
+    assert_close(found.column("sequences"), [each[0] for each in generated_alone(model, **options)])
+
+
+def test_a_generation_config_that_leaves_the_end_token_to_the_model():
+    model = in_16_bits(varied(llama()))
+    model.generation_config.update(eos_token_id=ENDING["eos_token_id"], pad_token_id=0)
+    options = {"generation_config": transformers.GenerationConfig(max_new_tokens=6)}
+    found = outsan.predict(generating(model, texts(labels=False), on_the_left), **options)
+    assert_close(found.column("sequences"), [each[0] for each in generated_alone(model, **options)])

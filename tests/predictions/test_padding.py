@@ -190,3 +190,48 @@ def test_no_index_is_ever_out_of_range(kind, lengths):
         found = outsan.predict(make_trainer(model, texts(lengths)))
     assert not kernels.failed
     assert_close(found.column("logits"), [alone(model, each).logits[0] for each in texts(lengths)])
+
+
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_empty_texts(side, size, tmp_path):
+    def collator(examples):
+        """A tokenizer makes floats of empty lists."""
+        return {name: each if each.numel() else each.float() for name, each in SIDES[side](examples).items()}
+
+    model, data = seeded("gpt2"), texts([0, 5, 0, 0, 3, 4, 0])
+    trainer = make_trainer(model, data, data_collator=collator, args={"per_device_eval_batch_size": size})
+    for _ in range(2):  # The second call checks the folder.
+        found = outsan.predict(trainer, folder=tmp_path)
+    for example, values in zip(data, found, strict=True):
+        if len(example["labels"]):
+            direct = alone(model, example)
+            assert_close([values["logits"], values["loss"]], [direct.logits[0], direct.loss])
+        else:
+            assert (len(values["logits"]), len(values["labels"]), values["label_count"]) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("labels", [False, True])
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_collator_that_packs_examples_into_one_row(labels, size):
+    def pack(examples):
+        names = ["input_ids", "labels"][: 1 + labels]
+        return {name: torch.cat([each[name] for each in examples])[None] for name in names}
+
+    model, data = llama(), texts([2, 4, 3, 1, 5, 2, 6])
+    trainer = make_trainer(model, data, data_collator=pack, args={"per_device_eval_batch_size": size})
+    assert_close(outsan.predict(trainer).column("logits"), [alone(model, each).logits[0] for each in data])
+
+
+def test_a_random_mask_that_seldom_shows_in_the_shortest_example():
+    def collator(examples):
+        """The draws happen to mask the shortest example in its batch, and never when it is alone."""
+        batch = masking(examples)
+        if len(examples) > 1:
+            batch["input_ids"][0, 0] = 1
+        return batch if batch["input_ids"].shape[1] > 2 else collate(examples)
+
+    model, sizes = watched(llama())
+    args = {"per_device_eval_batch_size": 4}
+    outsan.predict(make_trainer(model, texts([2, 30, 25, 27] * 3), data_collator=collator, args=args))
+    assert sizes.count(4) == 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -72,10 +72,6 @@ class Agreement:
             for name, value in one.items()
             if name in other and not self._same(value, other[name], 0 if name in self._labels else swapped)
         ]
-
-    def varying(self, runs: Sequence[Example]) -> set[str]:
-        """The names of the values that change between runs of one example: they are drawn at random."""
-        return {name for run in runs[1:] for name in self.differences(runs[0], run)}
 
     def _same(self, one: Any, other: Any, swapped: float) -> bool:
         if _form(one) != _form(other):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -47,12 +48,16 @@ class Generation:
 
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
         model = trainer.model
-        self._options, self._config = options, options.get("generation_config") or model.generation_config
+        # `generate` takes from the model's config what a config that is passed to it leaves unset.
+        configs = (model.generation_config, options.get("generation_config"))
+        layers = (*(vars(config) for config in configs if config is not None), options)
+        self._settings = {name: value for each in layers for name, value in each.items() if value is not None}
         self.encoder_decoder = bool(model.config.is_encoder_decoder)
         self.preprocessed = trainer.preprocess_logits_for_metrics is not None
         self.beams = (self.setting("num_beams") or 1) > 1
-        # From 4.50 to 4.53, beam search goes on for a finished example until its whole batch has finished.
-        self.depends_on_batch = (
+        # A stopping criterion may judge a whole batch by its first row. From 4.50 to 4.53, beam search goes
+        # on for a finished example until its whole batch has finished.
+        self.depends_on_batch = bool(self.setting("stopping_criteria")) or (
             self.beams
             and hasattr(model, "_beam_search_has_unfinished_sequences")
             and not hasattr(model, "_check_early_stop_heuristic")
@@ -61,11 +66,21 @@ class Generation:
         if _penalty_skips_padding():
             blind.pop("repetition_penalty", None)
         self.sees_padding = any(self.setting(name) not in (None, value) for name, value in blind.items())
-        self.stops_early = bool(self.setting("stop_strings") or self.setting("stopping_criteria"))
-        self.drops_end: bool | None = None if self.encoder_decoder and not self.stops_early else False
+        self.drops_end: bool | None = (
+            None if self.encoder_decoder and not self.setting("stop_strings") else False
+        )
 
     def setting(self, name: str) -> Any:
-        return self._options.get(name, getattr(self._config, name, None))
+        return self._settings.get(name)
+
+    def ends_in_stop_string(self, tokens: Tensor) -> bool:
+        return bool(self._stop_strings(tokens[None], None))
+
+    @cached_property
+    def _stop_strings(self) -> Any:
+        from transformers import StopStringCriteria
+
+        return StopStringCriteria(self.setting("tokenizer"), self.setting("stop_strings"))
 
     def is_end(self, tokens: Tensor) -> Tensor:
         ends = self.setting("eos_token_id")
@@ -76,7 +91,9 @@ class Generation:
     def trailing_padding(self, tokens: Tensor) -> Tensor:
         """How many padding tokens each row ends in."""
         pad = self.setting("pad_token_id")
-        real = torch.ones_like(tokens, dtype=torch.bool) if pad is None else tokens != pad
+        real = (
+            ~self.is_end(tokens) if pad is None else tokens != pad
+        )  # `generate` then pads with an end token.
         return (real.flip(1).cumsum(1) == 0).sum(1)
 
     def unclear_ending(self, tokens: Tensor, examples: int) -> int | None:
@@ -106,8 +123,10 @@ class Generated:
         unused = (ends.cumsum(1) - ends.long() > 0).sum(1)
         if generation.drops_end:
             unused = generation.trailing_padding(tokens)
-        elif generation.stops_early:
-            unused = unused.where(ends.any(1), generation.trailing_padding(new))
+        elif generation.setting("stop_strings"):  # The padding that follows one may look like an end token.
+            for row, padding in enumerate(generation.trailing_padding(new).tolist()):
+                if 0 < padding < new.shape[1] and generation.ends_in_stop_string(tokens[row, :-padding]):
+                    unused[row] = padding
         # Alone, an example goes on until the last of its rows has ended.
         self._unused: list[int] = unused.view(output.examples, -1).amin(1).tolist()
         self._ended: list[bool] = (ends.any(1) | (unused > 0)).view(output.examples, -1).all(1).tolist()

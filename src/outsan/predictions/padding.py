@@ -50,7 +50,7 @@ def spans(mask: Tensor) -> list[Span]:
     real, length = mask.cpu() != 0, mask.shape[1]
     left, right = ((side.cumsum(1) == 0).sum(1).tolist() for side in (real, real.flip(1)))
     return [
-        Span(before, min(after, length - before), length) for before, after in zip(left, right, strict=True)
+        Span(min(before, length - after), after, length) for before, after in zip(left, right, strict=True)
     ]
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from outsan import paths
 from outsan.collect.ranks import Ranks
 from outsan.errors import FolderError, OutsanTypeError, OutsanValueError, OutsanWarning
@@ -58,11 +60,15 @@ def predict(
     dataset = trainer.eval_dataset if dataset is None else dataset
     if (
         dataset is None
-        or isinstance(dataset, dict | str)
+        or isinstance(dataset, Mapping | str)
+        or (isinstance(dataset, DataLoader) and dataset.batch_sampler is not None)
         or not (is_indexable(dataset) or isinstance(dataset, Iterable))
     ):
         found = "this trainer has no eval_dataset" if dataset is None else f"got a {type(dataset).__name__}"
-        raise OutsanTypeError(f"predict needs one dataset, and {found}. Pass one as its second argument.")
+        raise OutsanTypeError(
+            f"predict needs one dataset, and {found}. Pass a dataset, or a list of examples, "
+            "as its second argument."
+        )
     if folder is not None and not is_indexable(dataset):
         raise OutsanValueError(
             "folder needs a dataset that can be indexed, to resume it. Pass one, or no folder."
@@ -187,9 +193,8 @@ class _Run:
                 progress.set_postfix_str("one at a time" if predictor.one_by_one else "", refresh=False)
                 progress.update(sum(position >= 0 for batch in batches for position in batch))
         ranks.run(writer.finish)
-        if predictor.absent and len(wanted) == (
-            total or 0
-        ):  # When resuming, an earlier run may have seen it.
+        # When resuming, an earlier run may have seen it.
+        if predictor.absent and len(wanted) == (total or 0):
             raise OutsanValueError(f"{next(iter(predictor.absent.values()))} No batch had it.")
 
     def _runner(self, model: Any, overrides: Overrides) -> PredictingRunner:

@@ -21,6 +21,8 @@ from outsan.predictions.steps import Output, PredictingRunner
 
 # Padding on the left may leave one example's value as it is by chance, so this many batches are checked.
 _LEFT_PADDED_CHECKS = 3
+# A value is taken to be random if it changes within this many runs, which a few examples share.
+_RERUNS = 12
 
 
 class _Status(NamedTuple):
@@ -90,6 +92,17 @@ class Predictor:
         """Run examples alone, one after another, and leave no trace. Every rank must pass the same ones."""
         return self._runner.aside(lambda: [self._single(position, None) for position in positions])
 
+    def drawn_at_random(self, names: set[str], positions: Sequence[int]) -> set[str]:
+        """Those of `names` whose values change between runs of one of these examples."""
+        random: set[str] = set()
+        for position in positions:
+            first, *others = self.rerun([position] * (_RERUNS // len(positions)))
+            varying = {name for other in others for name in self.agreement.differences(first, other)}
+            random |= names & self.ranks.all_gather(varying, "is checking an example")[0]
+            if random == names:
+                break
+        return random
+
     def _single(self, position: int, lockstep: Lockstep | None) -> Example:
         [example] = self._step([position], partial(self._examples.collate, [position]), [0], lockstep) or []
         return dict(copied(example))  # A model may reuse its tensors for the next example.
@@ -132,7 +145,10 @@ class Predictor:
         own = dict(zip(real, found or (), strict=True))
         checked = sorted({*due, *measured}) if len(real) > 1 else []
         left = any(each.left for each in statuses)
-        return found if all(self._is_as_alone(at, own.get(at), output, left) for at in checked) else None
+        # The shortest example is the one to check, but it may be too short for a random mask to show.
+        others = list(records[0].positions or ())[:3]
+        alike = (self._is_as_alone(at, own.get(at), output, left, others) for at in checked)
+        return found if all(alike) else None
 
     def _hear(self, statuses: list[_Status], lockstep: Lockstep | None) -> None:
         self._steps += 1
@@ -157,7 +173,9 @@ class Predictor:
                 due.add(position)
         return due
 
-    def _is_as_alone(self, position: int, found: Example | None, batch: Output, left: bool) -> bool:
+    def _is_as_alone(
+        self, position: int, found: Example | None, batch: Output, left: bool, others: list[int]
+    ) -> bool:
         """Whether an example has its own values in its batch. Only the rank that ran it has `found` them."""
         ranks, agreement = self.ranks, self.agreement
         output = self._probes.of([position])
@@ -175,10 +193,10 @@ class Predictor:
         if not (differing := set().union(*(names for names, _ in verdicts))):
             return True
         # Random values cannot be compared, and need not be unless the padding has been on the left.
-        random = ranks.all_gather(agreement.varying(self.rerun([position] * 3)), "is checking an example")[0]
+        random = self.drawn_at_random(differing, [position, *others])
         if left and not random:
             self._sides.moving, self._checked, self._left_checks = False, {}, 0
-        return not left and differing <= random
+        return not left and differing == random
 
 
 def _most_padding(output: Output, positions: list[int], sizes: list[int]) -> dict[str, tuple[int, int]]:

@@ -13,8 +13,6 @@ from outsan.predictions.predictor import Predictor
 from outsan.predictions.result import Predictions
 
 _CANDIDATES = 64
-# A value is taken to be random if it changes within this many runs, which the examples share.
-_RERUNS = 12
 # In coarse arithmetic, long generations part ways from run to run. Their first tokens seldom do.
 _FIRST_TOKENS = 8
 
@@ -31,21 +29,17 @@ def require_same_values(
 ) -> None:
     """Refuse the folder unless the examples at `positions` come out as they are stored."""
     ranks, agreement = predictor.ranks, predictor.agreement
-    runs = predictor.rerun(positions)
+    runs, inexact = predictor.rerun(positions), predictor.generating and agreement.coarse
 
     def compare() -> dict[int, set[str]]:
         predictions, found = Predictions.load(folder.path, partial=True), {}
         for position, new in zip(positions, runs, strict=True):
             old = predictions[position]
             found[position] = (old.keys() ^ new.keys()) - {*may_be_absent, "loss", "label_count"}
-            if predictor.generating and agreement.coarse:
+            if inexact:
                 old, new = (_start(each, position, predictor) for each in (old, new))
             found[position].update(agreement.differences(old, new))
-        if (
-            predictor.generating
-            and agreement.coarse
-            and not all("sequences" in each for each in found.values())
-        ):
+        if inexact and not all("sequences" in each for each in found.values()):
             return {position: names - {"sequences"} for position, names in found.items()}
         return found
 
@@ -54,9 +48,7 @@ def require_same_values(
     differing = ranks.all_gather(differing, "is checking the folder")[0]
     if not any(differing.values()):
         return
-    times = _RERUNS // len(positions)
-    varying = [agreement.varying(predictor.rerun([position] * times)) for position in positions]
-    random = set().union(*ranks.all_gather(varying, "is checking the folder")[0])
+    random = predictor.drawn_at_random(set().union(*differing.values()), positions)
     for position, names in differing.items():
         if changed := ", ".join(map(repr, sorted(names - random))):
             raise OutsanValueError(

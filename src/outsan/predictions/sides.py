@@ -35,6 +35,8 @@ class Sides:
 
     def arranged(self, inputs: Any, positions: Sequence[int]) -> Any:
         spans = self.spans(inputs, len(positions))
+        if spans and not spans[0].length and not self._prompts:
+            return self._with_one_position(inputs)
         shifts = [span.right if self._prompts else -span.left for span in spans]
         alone = len(spans) == 1 and sum(spans[0][:2]) < spans[0].length
         if not ((self.moving and any(shifts)) or (alone and spans[0].left)):
@@ -56,6 +58,12 @@ class Sides:
         left, right, length = spans[0]
         end = length - right if self._prompts else length
         return {**inputs, **{name: value[:, left:end] for name, value in padded.items()}}
+
+    def _with_one_position(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Models take an empty text among longer ones, but not alone. Tokenizers give it as floats."""
+        empty = padding.along(inputs, "input", self._encoder_decoder)
+        tokens = {name: value.long() for name, value in empty.items() if value.ndim == 2}
+        return padding.Resize("input", 1, True).apply({**inputs, **tokens}, self._encoder_decoder, False)
 
     def _not_padded(self, inputs: Mapping[str, Any]) -> set[str]:
         return set(inputs) - set(padding.along(inputs, "input", self._encoder_decoder))

@@ -169,7 +169,7 @@ class Splitter:
     def _take_apart(self, output: Output) -> Iterator[Example]:
         """The values of each example. This ends early if the examples have to be run alone."""
         examples, terms, generated = output.examples, output.terms, None
-        if terms is not None and len(terms.sums) != examples > 1:
+        if examples > 1 and (self._runner.packs or (terms is not None and len(terms.sums) != examples)):
             return
         if self._generation is not None and output.tokens is not None:
             generated = Generated(self._generation, output, output.tokens)
@@ -198,14 +198,14 @@ class Splitter:
     def _without_batch(self, keys: Keys, tensor: Tensor, rule: Rule, output: Output) -> Plain:
         if keys in output.stacked and keys not in PER_TOKEN:
             return tuple(each.squeeze(0) for each in tensor.unbind(1))
-        if (
-            output.tokens is not None
-            and output.by_path
-            and keys[0] == "predictions"
-            and is_by_step(str(keys[1]))
-        ):
+        by_step = output.tokens is not None and output.by_path and keys[0] == "predictions"
+        if by_step and is_by_step(str(keys[1])):
             return tensor.squeeze(0)
-        split = None if self._measurements.is_listed(keys) else self._splits.get(keys)
+        if self._measurements.is_listed(keys):
+            return tensor
+        split = self._splits.get(keys)
+        if self._runner.packs and (split is None or split.dim):
+            return tensor.squeeze(0)
         return tensor if split is None or split.dim in rule.follows else tensor.squeeze(split.dim)
 
     def _named(self, values: Plain, by_path: bool) -> Example:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
@@ -67,20 +68,29 @@ class KeepingStep(Step):
             except OutsanValueError as error:
                 if self._by_default:  # Without `logits`, the predictions are those that Trainer would give.
                     return None
-                if not self.generated and self._may_come_later(path, output):
+                if self.generated:
+                    continue
+                if switch := self._switched_off(path):
+                    raise OutsanValueError(f"{error} Set model.config.{switch} = True.") from None
+                if _may_come_later(path, output):
                     self.absent[path] = str(error)
         self.by_path = True
         return tuple(path for path in keep if path not in self.absent)
 
-    def _may_come_later(self, path: str, output: Any) -> bool:
-        """A field may be there for some batches only. A slip of the pen should not wait for the last."""
-        fields, head = unfold(output), path.partition(".")[0]
-        if type(fields) is not dict or fields.get(head) is not None or head in CACHE_SPELLINGS:
-            return False
-        if getattr(getattr(self._trainer.model, "config", None), f"output_{head}", None) is False:
-            return False
-        declared = head in fields or hasattr(output, head)
-        return declared or not difflib.get_close_matches(head, [str(name) for name in fields], cutoff=0.8)
+    def _switched_off(self, path: str) -> str | None:
+        """The setting of the model's config that keeps this field out of every batch."""
+        field = re.sub("^(encoder|decoder|cross)_", "", path.partition(".")[0])
+        config = getattr(self._trainer.model, "config", None)
+        return f"output_{field}" if getattr(config, f"output_{field}", None) is False else None
+
+
+def _may_come_later(path: str, output: Any) -> bool:
+    """A field may be there for some batches only. A misspelt name should not wait for the last."""
+    fields, head = unfold(output), path.partition(".")[0]
+    if type(fields) is not dict or fields.get(head) is not None or head in CACHE_SPELLINGS:
+        return False
+    declared = head in fields or hasattr(output, head)
+    return declared or not difflib.get_close_matches(head, [str(name) for name in fields], cutoff=0.8)
 
 
 class Output(NamedTuple):
@@ -112,7 +122,14 @@ class Output(NamedTuple):
 
 
 class PredictingRunner(Runner):
-    by_default = False
+    """Runs the trainer's step for `predict`.
+
+    Attributes:
+        by_default: The user has not said what to keep.
+        packs: The collator has put several examples into one row.
+    """
+
+    by_default = packs = False
 
     @property
     def encoder_decoder(self) -> bool:
@@ -136,6 +153,7 @@ class PredictingRunner(Runner):
         masks = padding.masks(inputs, self.encoder_decoder)
         masks = {axis: mask for axis, mask in masks.items() if len(mask) == examples}
         main, tokens, prompt = inputs.get(main_input(self.trainer)), [], None
+        self.packs |= isinstance(main, Tensor) and main.shape[:1] == (1,) and examples > 1
         if step.generated:
             tokens = [step.output["sequences"] if isinstance(step.output, Mapping) else step.output]
             if not self.encoder_decoder and "input_ids" in inputs:
