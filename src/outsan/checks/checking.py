@@ -17,7 +17,7 @@ from outsan.checks.failure import users_line
 from outsan.checks.journal import Journal, Skipped
 from outsan.checks.judging import judge
 from outsan.checks.report import Report
-from outsan.checks.stages import attributes, buffers, dry_evaluation
+from outsan.checks.stages import attributes, buffers, dry_evaluation, ranks
 from outsan.checks.stages.batches import Batch
 from outsan.checks.stages.datasets import by_source
 from outsan.checks.stages.dry_evaluation import Request
@@ -71,7 +71,11 @@ def check(target: Any, /, batch: Any = None) -> Report:
 def check_call(call: Call, journal: Journal) -> None:
     """Check a script's trainer, with the dataset and the arguments of its call."""
     announce(call, journal)
-    check_trainer(call.trainer, request_of(call), journal)
+
+    def stages() -> None:
+        check_trainer(call.trainer, request_of(call), journal)
+
+    ranks.on_main_rank(journal, stages)
 
 
 def announce(call: Call, journal: Journal) -> None:

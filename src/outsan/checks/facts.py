@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from outsan.checks.failure import Failure, Place
 from outsan.checks.journal import Journal
+from outsan.checks.report import Finding
 from outsan.training.outcome import Outcome
 
 
@@ -309,9 +310,62 @@ class Exited(NamedTuple):
     status: int
 
 
+class BadConfig(NamedTuple):
+    """A library refuses a config of the launcher or of the sharding, at this key."""
+
+    failure: Failure
+    key: str
+    place: Place
+
+
+class Joined(NamedTuple):
+    """This process is a rank."""
+
+    process: int
+
+
+class Waiting(NamedTuple):
+    """A rank is blocked in a collective, `within` a method of the trainer or none."""
+
+    call: str
+    within: str
+    place: Place
+
+
+class Working(NamedTuple):
+    """A rank has stopped waiting."""
+
+
+class Stuck(NamedTuple):
+    """What each rank waits in, when none can go on. None stands for one that has ended."""
+
+    ranks: list[Waiting | None]
+
+
+class Replica(NamedTuple):
+    """Some values of each trainable weight that a rank holds whole, after this many steps."""
+
+    step: int
+    samples: dict[str, list[float]]
+
+
+class Replicas(NamedTuple):
+    """The weights of rank 0 before a step, and those of each rank after it."""
+
+    before: Replica
+    after: tuple[Replica, ...]
+
+
+class OnlyOnRanks(NamedTuple):
+    """A failure that the same script does not have in one process."""
+
+    finding: Finding
+
+
 def met_earlier(journal: Journal, failure: Failure) -> bool:
-    """Whether a bad row or a dry run has shown this fault already, with more to say about it."""
+    """Whether a config, a bad row or a dry run has shown this fault already, with more to say about it."""
     earlier = [
+        *(fact.failure for fact in journal.of(BadConfig)),
         *(fact.problem for fact in journal.of(BadRows)),
         *(fact.failure for fact in journal.of(Training)),
         *(fact.incurable for fact in journal.of(Evaluation)),

@@ -22,6 +22,9 @@ _LIBRARIES = {"outsan", "torch", "transformers", "accelerate", "peft", *sys.stdl
 _WITHIN, MODULE = "_outsan_within", "_outsan_module"
 _NO_ATTRIBUTE = re.compile(r"'(\w+)' object has no attribute '(\w+)'")
 
+# Each is shown every exception that is caught, before anything else is done about it.
+observers: list[Callable[[BaseException], object]] = []
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -49,6 +52,8 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
+        for observer in observers:
+            observer(error)
         module, module_class = vars(error).get(MODULE, (None, None))
         lookup = _NO_ATTRIBUTE.match(str(error)) if isinstance(error, AttributeError) else None
         return cls(
@@ -84,6 +89,11 @@ def named(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     except Exception as error:
         vars(error).setdefault(_WITHIN, set()).add(name)
         raise
+
+
+def relative(path: str) -> str:
+    """A path from the working folder, if it is within that. GitHub annotates no other."""
+    return Path(path).relative_to(Path.cwd()).as_posix() if Path(path).is_relative_to(Path.cwd()) else path
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
-from outsan.checks.report import Finding, Report, not_tried, printable
+from outsan.checks.report import Finding, Report, not_tried, on_ranks, printable
 
 
 def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
@@ -51,7 +51,7 @@ def inert(text: str) -> str:
 
 
 def _details(finding: Finding) -> str:
-    place = f"{finding.path}: " if finding.path else ""
+    place = f"{finding.path}{on_ranks(finding)}: ".lstrip() if finding.path or finding.ranks else ""
     return "\n".join(map(printable, [place + finding.message, "Fix:", *finding.fix.split("\n")]))
 
 

@@ -22,8 +22,8 @@ from outsan.checks.facts import Finished, Resumable, ScriptRaised
 from outsan.checks.failure import Failure
 from outsan.checks.formats import inert
 from outsan.checks.journal import Journal, JournalFile
-from outsan.checks.stages import origins
-from outsan.scripts import confinement
+from outsan.checks.stages import configs, origins, waiting
+from outsan.scripts import confinement, launchers, no_gpu, sharding
 from outsan.scripts.ending import on_ending
 from outsan.scripts.trainers import Call, on_each_call
 from outsan.scripts.twins import tiny_twins
@@ -40,6 +40,7 @@ class Task:
     folder: str
     tiny: bool
     seconds: float
+    ranks: int | None
 
     @property
     def journal(self) -> JournalFile:
@@ -49,13 +50,29 @@ class Task:
 def start(argument: str) -> None:
     """Set up the gate, before the script's first line."""
     task = Task(**json.loads(argument))
-    rank = int(os.environ.get("RANK", 0))
+    launch = launchers.Launch.current()
+    rank = int(os.environ["RANK"]) if launch else 0
     journal = Journal(partial(task.journal.write, rank))
-    if task.tiny:
-        _hooks.enter_context(tiny_twins(lambda text: journal.note(f"--tiny: {text}")))
+    on_cpu, sharded = task.tiny or bool(launch and launch.on_cpu), bool(launch and launch.sharded)
+    is_one_of_several = launch is not None and launch.ranks > 1 and launch.launcher == os.getppid()
+
+    def replaced(text: str) -> None:
+        journal.note(f"{'--tiny' if task.tiny else 'ranks'}: {text}")
+
+    if on_cpu:
+        _hooks.enter_context(tiny_twins(replaced) if task.tiny else no_gpu.on_cpu(replaced))
+    if launch and on_cpu:
+        _hooks.enter_context(sharding.sharding_on_cpu(replaced, launch.asked))
+    if not sharded and (launch or on_cpu):
+        _hooks.enter_context(sharding.without_sharding(replaced))
+    if is_one_of_several:
+        waiting.watch(journal)
+    _hooks.enter_context(launchers.on_this_machine(task.ranks, task.tiny, journal.note, journal.add))
+    _hooks.enter_context(configs.watching(journal))
     _hooks.enter_context(origins.recording())
     _hooks.enter_context(on_each_call(_Gate(task, journal, rank).answer))
-    on_ending(lambda error: error and journal.add(_script_raised(error)))
+    # gloo's threads can abort a process while Python takes it apart.
+    on_ending(lambda error: error and journal.add(_script_raised(error)), then_exit=is_one_of_several)
     sys.excepthook = lambda *info: print(inert("".join(traceback.format_exception(*info))), file=sys.stderr)
 
 

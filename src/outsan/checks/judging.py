@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
+from collections.abc import Iterable
 
 from outsan.checks.facts import Called, Doomed, Evaluation
-from outsan.checks.failure import NOWHERE, Place
+from outsan.checks.failure import NOWHERE, Place, relative
 from outsan.checks.journal import Journal, Note, Skipped, Tried
 from outsan.checks.report import STAGES, Finding, Report
 from outsan.checks.rules import CODES, RULES, outputs
@@ -37,7 +37,7 @@ def judge(journal: Journal) -> Report:
             except Skipped as reason:
                 skipped[rule.code] = str(reason)
 
-    ordered = sorted(findings.values(), key=lambda each: (each.severity != "error", CODES.index(each.code)))
+    ordered = in_order(findings.values())
     # A check that was cut short after it found something has run far enough.
     unfinished = skipped.keys() - {finding.code for finding in ordered}
     trees = (outputs.marked_tree(evaluation, ordered) for evaluation in journal.of(Evaluation))
@@ -54,9 +54,8 @@ def judge(journal: Journal) -> Report:
     )
 
 
-def relative(path: str) -> str:
-    """A path from the working folder, if it is within that. GitHub annotates no other."""
-    return Path(path).relative_to(Path.cwd()).as_posix() if Path(path).is_relative_to(Path.cwd()) else path
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda each: (each.severity != "error", CODES.index(each.code)))
 
 
 def _overwrites(journal: Journal) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from outsan.checks import checking
 from outsan.checks.facts import Accumulation, Evaluation, Generation, MetricMissing, Resumed, Uncompared
 from outsan.checks.journal import Journal, Missing
 from outsan.checks.remedies import Remedy
-from outsan.checks.stages import callbacks, data, dry_training, generation
+from outsan.checks.stages import callbacks, data, dry_training, generation, ranks
 from outsan.checks.stages.datasets import by_source
 from outsan.checks.stages.dry_run import uncompiled
 from outsan.checks.stages.evaluating import Evaluating
@@ -62,16 +62,16 @@ class Rehearsal:
         checkpoint = arguments.pop("resume_from_checkpoint", None)
         self._seen.add((id(trainer), "evaluate", id(trainer.eval_dataset)))
         with self._guarding(trainer, journal) as run:
-            examples = self._scan(
-                trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset
-            )
+            examples = self._scan(trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset)
             examples.repair(trainer)
             self.reloading = reloading = Reloading(run)
-            self._check(call)
+            self._dry(trainer, partial(self._check, call))
 
             short, saving, evaluating = ShortRun(run), Saving(run), Evaluating(run)
             updates = Updates(run, short, reloading.before_training)
             result = short.train(partial(call.method, **arguments), checkpoint)
+            if result is None and not run.may_retry:
+                return None
             updates.record()
             if trainer.eval_dataset is not None and not evaluating.done:
                 trainer.evaluate(ignore_keys=arguments.get("ignore_keys_for_eval"))
@@ -91,13 +91,10 @@ class Rehearsal:
     def evaluate(self, call: Call) -> Any:
         """Try a call of `evaluate` or `predict` that is made outside training."""
         with self._guarding(call.trainer, self._journal) as run:
-            request = self._request(call)
             if (key := (id(call.trainer), call.name, id(call.dataset))) not in self._seen:
                 self._seen.add(key)
                 self._scan(call.trainer, dataset=call.dataset)
-                seen = len(self._journal)
-                checking.evaluate(call.trainer, request, self._journal)
-                self._patch_if_needed(call.trainer, seen)
+                self._dry(call.trainer, partial(checking.evaluate, call.trainer, self._request(call), self._journal))
             callbacks.guard(run)
             return Evaluating(run).call(call)
 
@@ -135,7 +132,8 @@ class Rehearsal:
 
     def _scan(self, trainer: Any, **holders: Any) -> data.Examples:
         start, seconds = time.monotonic(), max(self._time.seconds, 0) * _READING_SHARE
-        examples = data.examine(trainer, by_source(**holders), seconds, self._journal)
+        examine = partial(data.examine, trainer, by_source(**holders), seconds, self._journal)
+        examples = ranks.on_main_rank(self._journal, examine)
         self._time.seconds -= min(time.monotonic() - start, seconds)
         return examples
 
@@ -154,14 +152,15 @@ class Rehearsal:
         if met or (generation.applies(trainer.model) and not any(each.generates for each in evaluations)):
             with journal.during("generate"), journal.recording(Generation):
                 generation.generate(training, next(iter(met), None), journal)
-        self._patch_if_needed(trainer, seen)
 
     def _request(self, call: Call) -> Any:
         loss_only = call.name != "predict" and call.trainer.compute_metrics is None
         return dataclasses.replace(checking.request_of(call), loss_only=loss_only)
 
-    def _patch_if_needed(self, trainer: Any, seen: int) -> None:
-        """Get past a failure that `patch` was seen to end, among the facts after the first `seen`."""
+    def _dry(self, trainer: Any, stages: Callable[[], None]) -> None:
+        """Run dry stages, and get past a failure that they saw `patch` end."""
+        seen = len(self._journal)
+        ranks.on_main_rank(self._journal, stages)
         for fact in self._journal[seen:]:
             if isinstance(fact, Evaluation) and fact.cured_by_patch:
                 patch(trainer)

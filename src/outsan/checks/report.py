@@ -12,7 +12,7 @@ from outsan.errors import OutsanError
 
 STAGES = (
     *("data", "forward", "backward", "optimizer", "evaluate"),
-    *("metrics", "generate", "save", "reload", "best-model", "resume", "script"),
+    *("metrics", "generate", "save", "reload", "best-model", "resume", "script", "ranks"),
 )
 Severity = Literal["error", "warning"]
 JSON_FORMAT = 1
@@ -30,6 +30,7 @@ class Finding:
         fix: Python to paste, or a comment where the fix is an edit to the user's own code.
         file: The user's source file that is involved, if any. For an unset attribute, the one that reads it.
         line: The line in that file.
+        ranks: The ranks that have it. Empty for one process.
     """
 
     code: str
@@ -39,7 +40,10 @@ class Finding:
     fix: str
     file: str | None = None
     line: int | None = None
+    ranks: tuple[int, ...] = ()
     _traceback: str = field(default="", repr=False, compare=False)
+    # For a failure, a text that is the same in another run that meets it.
+    _cause: str = field(default="", repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,8 @@ class Report:
         findings: Errors first.
         skipped: The reason, by code, for each check that could not run. These have not passed.
         tried: The stages that ran, from `data`, `forward`, `backward`, `optimizer`, `evaluate`, `metrics`,
-            `generate`, `save`, `reload`, `best-model`, `resume` and `script`. The report says nothing
-            about the others.
+            `generate`, `save`, `reload`, `best-model`, `resume`, `script` and `ranks`. The report says
+            nothing about the others.
         notes: How many rows were read, and what was replaced or switched off and so was not tested.
         overwrites: The existing files and folders that the real run would overwrite or delete.
     """
@@ -112,7 +116,17 @@ def not_tried(report: Report) -> str:
     if not left:
         return "Every stage was tried."
     rehearsed = {"data", "optimizer", "save"}.intersection(report.tried)
-    return f"Not tried: {left}." + ("" if rehearsed else " `outsan rehearse` tries every stage of the run.")
+    if not rehearsed:
+        return f"Not tried: {left}. `outsan rehearse` tries every stage of the run."
+    return f"Not tried: {left}." + " `outsan rehearse --ranks 2` tries several." * (
+        "ranks" not in report.tried
+    )
+
+
+def on_ranks(finding: Finding) -> str:
+    """Such as " on ranks 0, 1"."""
+    ranks = finding.ranks
+    return f" on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" * bool(ranks)
 
 
 def printable(text: str) -> str:
@@ -121,7 +135,9 @@ def printable(text: str) -> str:
 
 
 def _paragraph(finding: Finding) -> str:
-    lines = [f"{finding.severity} {finding.code}" + (f" at {finding.path}" if finding.path else "")]
+    lines = [
+        f"{finding.severity} {finding.code}" + f" at {finding.path}" * bool(finding.path) + on_ranks(finding)
+    ]
     if finding.file:
         lines.append(f"  In {finding.file}:{finding.line}")
     lines += [f"  {finding.message}", "  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]

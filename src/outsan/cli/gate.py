@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import outsan
 from outsan.checks import formats
-from outsan.checks.judging import relative
+from outsan.checks.failure import relative
 from outsan.checks.of_script import Options, try_command
 from outsan.checks.report import Finding, Report, printable
 from outsan.checks.rules import CHECK_CODES, CODES, REHEARSAL_CODES
@@ -52,6 +52,12 @@ def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> 
         metavar="N",
         help="the most time for reading data and confirming failures, and again for what follows the "
         "first training; default: %(default)s",
+    )
+    rehearse.add_argument(
+        "--ranks",
+        type=int,
+        metavar="N",
+        help="run on this many processes; default: as many as a launcher in COMMAND asks for, and 2 at most",
     )
     for parser, target in ((check, "TARGET"), (rehearse, "SCRIPT")):
         parser.usage = (
@@ -93,6 +99,8 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
         _refuse(options, f"--ignore {unknown[0]!r} is no code; choose from {', '.join(CODES)}")
     if not getattr(options, "seconds", 0) >= 0:
         _refuse(options, "--seconds must be 0 or more")
+    if getattr(options, "ranks", None) is not None and options.ranks < 1:
+        _refuse(options, "--ranks must be 1 or more")
     make = _maker(options, passed_on)
     try:
         report = make()
@@ -124,9 +132,11 @@ def _maker(options: argparse.Namespace, passed_on: list[str]) -> Callable[[], Re
         _refuse(options, f"arguments after -- are for a script, and {target!r} is not a file")
     else:
         return partial(_check_twin, target, options.trust_remote_code)
-    seconds = options.seconds if rehearse else 0
+    seconds, ranks = (options.seconds, options.ranks) if rehearse else (0, None)
     return partial(
-        try_command, command, Options(rehearse, options.tiny, seconds, options.allow_program, _show_stage)
+        try_command,
+        command,
+        Options(rehearse, options.tiny, seconds, options.allow_program, _show_stage, ranks),
     )
 
 

@@ -1,7 +1,8 @@
-"""The part of bitsandbytes that scripts name, for twins. Nothing here is quantised."""
+"""The part of bitsandbytes that scripts name, for a CPU. Nothing here is quantised."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,9 @@ def mark_layers(model: Any, bits: int) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module is not head:
             module.__class__ = Linear4bit if bits == 4 else Linear8bitLt
+    # `prepare_model_for_kbit_training` does this for quantised models only, and checkpointing needs it.
+    with suppress(NotImplementedError):
+        model.enable_input_require_grads()
 
 
 _LAYERS = {"Linear4bit": Linear4bit, "LinearNF4": Linear4bit, "Linear8bitLt": Linear8bitLt}

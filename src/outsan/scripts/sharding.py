@@ -6,16 +6,16 @@ plain DDP without a word.
 
 from __future__ import annotations
 
+import importlib.util
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
 
 from outsan.scripts.hooks import wrapping
-
-Note = Callable[[str], None]
+from outsan.scripts.trainers import Note
 
 _ENVIRONMENT = {
     "ACCELERATE_USE_CPU": "true",
@@ -24,23 +24,23 @@ _ENVIRONMENT = {
 }
 _FSDP1_OPTIONS = ("sharding_strategy", "sync_module_states", "forward_prefetch", "use_orig_params")
 # These need CUDA kernels, pinned memory or a compiler.
-_ZERO_OPTIONS = ("offload_optimizer", "offload_param", "zero_quantized_weights", "zero_quantized_gradients")
+_ZERO_OPTIONS: tuple[str, ...] = (
+    "offload_optimizer",
+    "offload_param",
+    "zero_quantized_weights",
+    "zero_quantized_gradients",
+)
+_ZERO_OPTIONS += ("zero_hpz_partition_size", "mics_shard_size")  # These count the real ranks.
 _COMPILED_OPTIMIZERS = ("lamb", "lion", "onebitadam", "onebitlamb", "zerooneadam")
 
 
 @contextmanager
-def sharding_on_cpu() -> Iterator[list[str]]:
+def sharding_on_cpu(note: Note = lambda text: None, asked: int = 0) -> Iterator[None]:
     """Within this context, a rank runs on the CPU and keeps the sharding that its arguments ask for.
 
-    Enter it before DeepSpeed is imported and before `TrainingArguments` are built. It yields a list, which
-    gains a sentence for each thing that is replaced.
+    Enter it before DeepSpeed is imported and before `TrainingArguments` are built. `note` gets a sentence for
+    each thing that is replaced. `asked` is the number of ranks of the real run, or 0 if that is not known.
     """
-    replaced: list[str] = []
-
-    def note(text: str) -> None:
-        if text not in replaced:
-            replaced.append(text)
-
     fsdp, deepspeed = (
         "FullyShardedDataParallelPlugin.__post_init__",
         "HfDeepSpeedConfig.set_stage_and_offload",
@@ -49,6 +49,12 @@ def sharding_on_cpu() -> Iterator[list[str]]:
         ("accelerate.state", "AcceleratorState.__init__", _accept_plugins),
         ("accelerate.utils.dataclasses", fsdp, partial(_adapt_fsdp, note)),
         ("accelerate.utils.deepspeed", deepspeed, partial(_adapt_deepspeed, note)),
+        ("torch.distributed.distributed_c10d", "init_process_group", _join_over_gloo),
+        (
+            "transformers.integrations.deepspeed",
+            "HfTrainerDeepSpeedConfig.trainer_config_process",
+            partial(_fit_batch_size, note, asked),
+        ),
         # DeepSpeed would compile a faster all-reduce than gloo's, and leave files in /dev/shm.
         ("deepspeed.comm.torch", "build_shm_op", lambda *_: None),
         # It asks whether float16 is fast. torch computes in it on any CPU.
@@ -56,9 +62,48 @@ def sharding_on_cpu() -> Iterator[list[str]]:
     ]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT))
+        if not importlib.util.find_spec("deepspeed"):
+            missing = without_sharding(
+                lambda text: note(f"{text} DeepSpeed is not installed."), ["deepspeed"]
+            )
+            stack.enter_context(missing)
         for module, name, wrapper in wrappers:
             stack.enter_context(wrapping(module, name, wrapper))
-        yield replaced
+        yield
+
+
+def without_sharding(note: Note, keys: Sequence[str] = ("deepspeed", "fsdp")) -> AbstractContextManager[None]:
+    """Within this context, `TrainingArguments` leave out DeepSpeed and FSDP."""
+
+    def leave_out(original: Any, args: Any) -> None:
+        for key in keys:
+            if value := getattr(args, key, None):
+                setattr(args, key, off := None if key == "deepspeed" else "")
+                note(f"{key}={value!r} became {off!r}.")
+        original(args)
+
+    return wrapping("transformers.training_args", "TrainingArguments.__post_init__", leave_out)
+
+
+def _join_over_gloo(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("device_id", None)
+    return original("gloo", *args, **kwargs)
+
+
+def _fit_batch_size(note: Note, asked: int, original: Any, config: Any, args: Any, /, *rest: Any) -> Any:
+    """A total batch that is right for the real number of ranks would be refused on these."""
+    size, per_rank = (
+        config.config.get("train_batch_size"),
+        args.per_device_train_batch_size * args.gradient_accumulation_steps,
+    )
+    if (
+        type(size) is int
+        and size != per_rank * args.world_size
+        and size == per_rank * (asked or size // per_rank)
+    ):
+        note(f"DeepSpeed's train_batch_size={size} became {per_rank * args.world_size}, for fewer ranks.")
+        config.config["train_batch_size"] = "auto"
+    return original(config, args, *rest)
 
 
 def _accept_plugins(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:

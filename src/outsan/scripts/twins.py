@@ -6,8 +6,8 @@ import copy
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,21 +19,7 @@ from outsan.scripts.trainers import Note
 # A twin's config has this field, and each save this file, so that what was saved is really loaded.
 _MARK = "outsan_twin"
 _HUB_ARGUMENTS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
-_GPU_LOADING = (
-    *("quantization_config", "load_in_4bit", "load_in_8bit"),
-    *("device_map", "tp_plan", "use_flash_attention_2", "use_kernels"),
-)
-_GPU_TRAINING: dict[str, Any] = {
-    "tf32": None,
-    "deepspeed": None,
-    "fsdp": "",
-    "use_liger_kernel": False,
-    "torch_compile": False,
-    "torch_compile_backend": None,
-    "torch_compile_mode": None,
-}
 _TASKS = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoice|CTC)$")
-_GPU_OPTIMIZERS = re.compile(r"paged_|_bnb|[48]bit|32bit|apex|npu|xla")
 
 
 @contextmanager
@@ -42,19 +28,12 @@ def tiny_twins(note: Note) -> Iterator[None]:
 
     `note` gets a sentence each time that something is replaced.
     """
-    own: list[tuple[str, str, Callable[..., Any]]] = [
-        ("transformers.modeling_utils", "PreTrainedModel.from_pretrained", _load_model),
-        ("transformers.training_args", "TrainingArguments.__post_init__", _train_on_cpu),
-        ("transformers.utils.quantization_config", "BitsAndBytesConfig.post_init", _need_no_bitsandbytes),
-        ("peft.peft_model", "PeftModel.from_pretrained", _load_adapter),
-        ("peft.peft_model", "PeftModel.save_pretrained", _save),
-        ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save),
-    ]
-    with ExitStack() as stack:
-        for module, name, wrapper in own:
-            stack.enter_context(wrapping(module, name, partial(wrapper, note)))
-        for module, name, wrapper in no_gpu.wrappers(note):
-            stack.enter_context(wrapping(module, name, wrapper))
+    with (
+        no_gpu.on_cpu(note, partial(_load_model, note)),
+        wrapping("peft.peft_model", "PeftModel.from_pretrained", partial(_load_adapter, note)),
+        wrapping("peft.peft_model", "PeftModel.save_pretrained", partial(_save, note)),
+        wrapping("transformers.modeling_utils", "PreTrainedModel.save_pretrained", partial(_save, note)),
+    ):
         yield
 
 
@@ -66,15 +45,9 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
     from outsan.testing.models import twin
 
     name, *model_args = args or [kwargs.pop("pretrained_model_name_or_path")]
-    quantization = kwargs.get("quantization_config")
-    bits = 8 if kwargs.get("load_in_8bit") or getattr(quantization, "load_in_8bit", False) else 4
-    removed = [key for key in _GPU_LOADING if kwargs.pop(key, None) not in (None, False)]
     hub = {key: kwargs[key] for key in _HUB_ARGUMENTS if kwargs.get(key)}
     config = kwargs.get("config")
     attention = kwargs.get("attn_implementation") or getattr(config, "_attn_implementation_internal", None)
-    if attention not in (None, "eager", "sdpa"):
-        note(f"attn_implementation={attention!r} became 'eager'.")
-        attention = kwargs["attn_implementation"] = "eager"
     folder = Path(str(name), hub.get("subfolder", ""))
     if _saved_from_twin(folder):
         return original(cls, name, *model_args, **kwargs)
@@ -90,8 +63,7 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
     if not isinstance(config, transformers.PretrainedConfig):
         kwargs.pop("config", None)
         config, kwargs = cls.config_class.from_pretrained(config or name, return_unused_kwargs=True, **kwargs)
-    if getattr(config, "quantization_config", None):
-        removed.append("quantization_config")
+    is_quantised = bool(getattr(config, "quantization_config", None))
     if dtype == "auto" or (dtype is None and not transformers.__version__.startswith("4.")):
         dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
@@ -109,14 +81,10 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
         with suppress(OSError):  # Many models have no such file.
             generation = kwargs.get("generation_config")
             model.generation_config = generation or transformers.GenerationConfig.from_pretrained(name, **hub)
-    if {"quantization_config", "load_in_4bit", "load_in_8bit"}.intersection(removed):
-        mark_layers(model, bits)
-        # `prepare_model_for_kbit_training` does this for quantised models only, and checkpointing needs it.
-        with suppress(NotImplementedError):
-            model.enable_input_require_grads()
+    if is_quantised:
+        note(f"quantization_config was left out when loading {name}.")
+        mark_layers(model, 4)
     note(f"{name} became a random {cls.__name__} of {model.num_parameters():,} parameters.")
-    for key in removed:
-        note(f"{key} was left out when loading {name}.")
     if adapter and Path(adapter, _MARK).exists():
         model.load_adapter(str(adapter))
     loading_info = {"missing_keys": missing, "unexpected_keys": [], "mismatched_keys": []}
@@ -169,28 +137,3 @@ def _save(note: Note, original: Any, model: Any, /, save_directory: Any, *args: 
     original(model, save_directory, *args, **kwargs)
     with suppress(OSError):  # Only the main rank makes the folder.
         Path(save_directory, _MARK).touch()
-
-
-def _train_on_cpu(note: Note, original: Any, args: Any) -> None:
-    changes = {key: off for key, off in _GPU_TRAINING.items() if getattr(args, key, None)}
-    for half, brain in (("fp16", "bf16"), ("fp16_full_eval", "bf16_full_eval")):
-        if getattr(args, half) and not getattr(args, brain):
-            note(f"{half}=True became {brain}=True.")
-            vars(args).update({half: False, brain: True})
-    if _GPU_OPTIMIZERS.search(getattr(args.optim, "value", args.optim)):
-        changes |= {"optim": "adamw_torch"} | ({"optim_args": None} if args.optim_args else {})
-    if not args.use_cpu:
-        note("Training ran on the CPU.")
-        args.use_cpu = True
-    for key, value in changes.items():
-        before = getattr(args, key)
-        note(f"{key}={getattr(before, 'value', before)!r} became {value!r}.")
-        setattr(args, key, value)
-    original(args)
-
-
-def _need_no_bitsandbytes(note: Note, original: Any, config: Any) -> None:
-    with suppress(
-        ImportError
-    ):  # In transformers 4.x, the last thing that it checks is the package's version.
-        original(config)

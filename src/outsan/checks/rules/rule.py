@@ -66,9 +66,8 @@ def failed(
     file, line = failure.place
     if failure.refused:
         raise Skipped(f"the rehearsal stopped{f' at {file}:{line}' if file else ''}: {failure.text}")
-    return Finding(
-        "", severity, path, f"{what}: {failure.text}", fix or BY_HAND, file, line, failure.traceback
-    )
+    finding = Finding("", severity, path, f"{what}: {failure.text}", fix or BY_HAND, file, line)
+    return dataclasses.replace(finding, _traceback=failure.traceback, _cause=failure.gist)
 
 
 def in_doubt(finding: Finding, reason: str) -> Finding:

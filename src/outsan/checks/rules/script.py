@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -73,4 +74,5 @@ def process_died(died: Died, journal: Journal) -> Iterator[Finding]:
     """The process is killed, or crashes in native code."""
     fix = "# The system sends SIGKILL when memory runs out. Use smaller batches, or rehearse with --tiny."
     where = _STAGES.get(died.stage, f"in the stage {died.stage}")
-    yield error(died.stage, f"The script {died.how} {where}.", fix if "SIGKILL" in died.how else BY_HAND)
+    finding = error(died.stage, f"The script {died.how} {where}.", fix if "SIGKILL" in died.how else BY_HAND)
+    yield dataclasses.replace(finding, _cause=died.how)

@@ -31,6 +31,8 @@ def of_model(model: nn.Module, *others: object) -> Iterator[None]:
         raise Skipped("running the model would initialise its lazy modules; run one forward first")
     if any(cls.__name__ in _SHARDED for module in model.modules() for cls in type(module).__mro__):
         raise Skipped("FSDP keeps state that cannot be put back; check the model before it is sharded")
+    if any(hasattr(weight, "ds_id") for weight in model.parameters()):
+        raise Skipped("ZeRO-3 has sharded the model; run the check in one process")
     with (
         restored(model, *others),
         uncompiled(model),
@@ -47,7 +49,8 @@ def of_trainer(trainer: Any, dataset: object) -> Iterator[None]:
     """Within this context the trainer's steps and loops can be run freely, and its attributes set."""
     accelerator, args = trainer.accelerator, trainer.args
     kind = accelerator.distributed_type
-    if not kind.name.startswith(("NO", "MULTI_")):
+    # FSDP and DeepSpeed take hold of the model only when training starts.
+    if not kind.name.startswith(("NO", "MULTI_", "FSDP", "DEEPSPEED")) or getattr(trainer, "deepspeed", None):
         raise Skipped(f"{kind.name} keeps state that cannot be put back; run the check in one process")
     states = [state for state in (accelerator.state, args.distributed_state) if state is not None]
     parts = (accelerator, accelerator.gradient_state, trainer.callback_handler, trainer.data_collator)
@@ -61,6 +64,7 @@ def of_trainer(trainer: Any, dataset: object) -> Iterator[None]:
         # Each rank tries by itself. Otherwise a failure on one, or a call from one, would hang the others.
         for state in states:
             vars(state).update(distributed_type=type(kind).NO, num_processes=1, process_index=0)
+        trainer.is_fsdp_enabled = trainer.is_deepspeed_enabled = False
         dynamo = accelerator.state.dynamo_plugin
         dynamo.backend = type(dynamo.backend).NO  # Or preparing the model would compile it.
         args.output_dir = scratch  # A subclass's own loop may save what it sees.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from outsan.checks.facts import Evaluated, Memory, MetricMissing, Predicted, Raised, met_earlier
 from outsan.checks.failure import Failure
-from outsan.checks.stages import metrics
+from outsan.checks.stages import metrics, ranks
 from outsan.checks.stages.datasets import by_source, shortened
 from outsan.checks.stages.dry_run import forget_loaders
 from outsan.checks.stages.rows import RowCounter
@@ -58,14 +58,17 @@ class Evaluating:
     def call(self, call: Call) -> Any:
         """Return what the call gives. On a failure, `evaluate` gives no metrics, and `predict` None."""
         journal, whole = self._run.journal, call.dataset
-        short = shortened(whole, self._trainer.args.eval_batch_size)
+        short = shortened(whole, self._trainer.args.eval_batch_size * ranks.count())
         self.done |= call.name == "evaluate"
         journal.tried("evaluate")
         result, confirmed = self._once(call, short), True
         unexplained = [
             each for each in result.raised if not (each.cure or met_earlier(journal, each.failure))
         ]
-        if short is not whole and (unexplained or self._may_lack_examples(call, result)):
+        # A rank whose loop has failed is no longer in step with the others.
+        in_step = self._run.may_retry or result.value is not None
+        doubtful = bool(unexplained) or self._may_lack_examples(call, result)
+        if short is not whole and in_step and any(ranks.gathered(doubtful)):
             try:
                 result, short = self._on_the_whole_set(call, unexplained), whole
             except _OutOfTime:
@@ -108,13 +111,13 @@ class Evaluating:
         sets, journal = self._run.whole_sets, self._run.journal
         same_call = (id(self._trainer), call.name, id(call.dataset), call.kwargs.get("metric_key_prefix"))
         key = (same_call, *((each.path, each.failure.gist) for each in suspects))
-        if key not in sets.results:
+        if any(ranks.gathered(key not in sets.results)):
             if any(memory.peak > memory.free for memory in journal.of(Memory)):
                 raise _OutOfTime
             rows = sum(len(each) for each in by_source(_=call.dataset).values() if isinstance(each, Sized))
             self._ticks, self._batches, start = (
                 [],
-                rows / self._trainer.args.eval_batch_size,
+                rows / self._trainer.args.eval_batch_size / ranks.count(),
                 time.monotonic(),
             )
             try:
@@ -134,7 +137,7 @@ class Evaluating:
             ticks.append(time.monotonic())
             spent, done, seconds = ticks[-1] - ticks[0], len(ticks) - 1, self._run.whole_sets.seconds
             hopeless = done >= 4 and spent > 1 and spent / done * self._batches > 2 * seconds
-            if hopeless or spent >= seconds:
+            if any(ranks.gathered(hopeless or spent >= seconds)):
                 raise _OutOfTime
         return original(model, inputs, *args, **kwargs)
 

@@ -12,6 +12,7 @@ from typing import Any
 from outsan.checks.facts import Raised
 from outsan.checks.journal import Journal
 from outsan.checks.remedies import Remedy
+from outsan.checks.stages import ranks
 from outsan.training.overrides import Overrides
 
 
@@ -46,6 +47,11 @@ class Run:
     remedies: list[Remedy] = field(default_factory=list)
     undo: Overrides = field(default_factory=Overrides)
     held: list[Raised] | None = None
+
+    @property
+    def may_retry(self) -> bool:
+        """One rank of several cannot repeat what has failed, since the others have gone on."""
+        return ranks.count() == 1
 
     def record(self, raised: Raised) -> None:
         (self.journal.add if self.held is None else self.held.append)(raised)

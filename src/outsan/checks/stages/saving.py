@@ -72,7 +72,7 @@ class Saving:
         run.journal.tried("save")
         with run.journal.during("save"):
             failure = failure_of(save)
-            for path, remedy in _remedies(self._trainer, run.folder) if failure else ():
+            for path, remedy in _remedies(self._trainer, run.folder) if failure and run.may_retry else ():
                 remedy.apply(self._trainer)
                 run.remedies.append(remedy)
                 before, failure = failure, failure_of(save)

@@ -13,15 +13,13 @@ import torch
 
 from outsan.checks.facts import Raised, Stepped
 from outsan.checks.failure import Failure, named
-from outsan.checks.stages import callbacks
+from outsan.checks.stages import callbacks, ranks
 from outsan.checks.stages.resuming import StepState
 from outsan.checks.stages.run import Run
 from outsan.training.snapshot import same_random_state
 from outsan.training.stepping import observe
 
 STEPS = 3
-# Of the batches that accumulate into one step. More would only repeat the same code.
-_BATCHES = 2
 
 
 class ShortRun:
@@ -61,6 +59,9 @@ class ShortRun:
             failure = Failure.of(error)
         if self._resuming:
             run.record(Raised("resume", failure))
+            return None
+        if not run.may_retry:
+            run.record(Raised("given checkpoint" if checkpoint and not self._last_step else "train", failure))
             return None
         if checkpoint:  # It is the checkpoint's fault if the run does not fail alike without it.
             seen, (trainer.optimizer, trainer.lr_scheduler) = len(run.journal), given
@@ -106,8 +107,9 @@ class ShortRun:
         journal, trainer, self._optimizing = self._run.journal, self._trainer, False
         step, loss = trainer.state.global_step, torch.zeros((), device=trainer.args.device)
         self._batches += 1
-        if self._batches > _BATCHES:
-            journal.note(f"Each step accumulated {_BATCHES} batches, and skipped the rest.")
+        # The others would only repeat the same code. It is in the last that the ranks average gradients.
+        if self._batches > 1 and not trainer.accelerator.sync_gradients:
+            journal.note("Each step accumulated its first and its last batch, and skipped the rest.")
             self._optimizing = True
             return loss
         state = StepState.of(trainer, inputs) if step == self.checkpoint_step and self.state is None else None
@@ -119,6 +121,8 @@ class ShortRun:
         except Exception as error:
             self._run.record(Raised("resume" if self._resuming else "step", Failure.of(error), str(step + 1)))
             self._step_fails = True
+            if not self._run.may_retry:
+                raise
         else:
             journal.tried("backward", "optimizer")
             if not self._resuming:
@@ -133,6 +137,7 @@ class ShortRun:
         self._last_step = first + (1 if self._resuming else STEPS)
         last_but_one = min(self._last_step, state.max_steps) - 1
         self.checkpoint_step = first if self._resuming else max(last_but_one, first + 1)
+        ranks.sample_replica(self._trainer, self._run.journal)
         if first >= state.max_steps and not self._resuming:
             self._run.journal.note("The checkpoint that the script resumes from leaves no step to take.")
 
@@ -141,6 +146,7 @@ class ShortRun:
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
         self._optimizing, self._batches = False, 0
+        ranks.sample_replica(self._trainer, self._run.journal)
         due = state.global_step == self.checkpoint_step and not self._resuming
         strategy = args.eval_strategy if hasattr(args, "eval_strategy") else args.evaluation_strategy
         control.should_log |= args.logging_strategy != "no"

@@ -1,0 +1,76 @@
+"""Watching, inside a rank, whether it waits for the others. A rank that is merely slow never does."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from types import FrameType
+
+from outsan.checks import failure
+from outsan.checks.facts import Joined, Waiting, Working
+from outsan.checks.journal import Journal
+
+Frames = Sequence[tuple[FrameType, int]]
+
+_COLLECTIVES = "torch.distributed.distributed_c10d"
+# The modules from which Python enters a collective, with what to call it there.
+_WAITS = {
+    _COLLECTIVES: "a collective",
+    "torch.distributed.rendezvous": "init_process_group",
+    "torch.nn.parallel": "DDP's exchange before a forward",
+    "torch.autograd": "the averaging of gradients",
+    "torch._ops": "a collective on a DTensor",
+}
+# How gloo says that another rank is in another collective, or has left. NCCL would wait for it.
+_UNANSWERED = re.compile(r"mismatch between collectives|(closed|reset) by peer|monitoredBarrier|Broken pipe")
+_SECONDS = 3
+_IDLE = 0.03  # Of one core.
+
+
+def watch(journal: Journal) -> None:
+    """Record each time that this process starts or stops waiting. Call it before torch is imported."""
+    # torch then has the ranks agree on each collective first, over gloo. So a rank waits in the call itself,
+    # on a GPU too, and two different collectives are never taken for one.
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
+    journal.add(Joined(os.getpid()))
+    failure.observers.append(lambda error: _stay_if_unanswered(error, journal))
+    threading.Thread(target=_watch, args=(journal,), daemon=True).start()
+
+
+def _watch(journal: Journal) -> None:
+    position, waiting = list[tuple[int, int]](), None
+    while True:
+        before, earlier = time.process_time(), position
+        time.sleep(1 if waiting else _SECONDS)
+        top = sys._current_frames().get(threading.main_thread().ident or 0)
+        frames = list(traceback.walk_stack(top)) if top else []
+        position = [(id(frame), frame.f_lasti) for frame, _ in frames]
+        still = position == earlier and (waiting or time.process_time() - before < _IDLE * _SECONDS)
+        if (now := _waiting(frames) if still else None) != waiting:
+            journal.add(now or Working())
+        waiting, top, frames = now, None, []
+
+
+def _stay_if_unanswered(error: BaseException, journal: Journal) -> None:
+    """Going on from there would only raise other errors, here and on the other ranks."""
+    frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
+    if _UNANSWERED.search(str(error)) and (waiting := _waiting(frames)):
+        journal.add(waiting)
+        threading.Event().wait()
+
+
+def _waiting(frames: Frames) -> Waiting | None:
+    """The collective that the innermost of `frames` is in, if any."""
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
+    call = next((name for module, name in _WAITS.items() if modules and modules[0].startswith(module)), None)
+    if call is None:
+        return None
+    functions = [(module, frame.f_code.co_name) for module, (frame, _) in zip(modules, frames, strict=True)]
+    call = next((name for module, name in reversed(functions) if module == _COLLECTIVES), call)
+    within = [name for module, name in functions if module == "transformers.trainer" and name[0] != "_"]
+    return Waiting(call, next(iter(within), ""), failure.users_line(frames))
