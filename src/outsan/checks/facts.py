@@ -325,11 +325,15 @@ class Joined(NamedTuple):
 
 
 class Waiting(NamedTuple):
-    """A rank is blocked in a collective, `within` a method of the trainer or none."""
+    """A rank is blocked in a collective, `within` a method of the trainer or none.
+
+    It is `for_good` if the other ranks are known to be in another collective, or to have left.
+    """
 
     call: str
     within: str
     place: Place
+    for_good: bool = False
 
 
 class Working(NamedTuple):

@@ -65,8 +65,10 @@ def start(argument: str) -> None:
         _hooks.enter_context(sharding.sharding_on_cpu(replaced, launch.asked))
     if not sharded and (launch or on_cpu):
         _hooks.enter_context(sharding.without_sharding(replaced))
+    if launch and launch.ranks == 1 and not sharded:
+        _hooks.enter_context(sharding.without_ddp())
     if is_one_of_several:
-        waiting.watch(journal)
+        _hooks.enter_context(waiting.watching(journal))
     _hooks.enter_context(launchers.on_this_machine(task.ranks, task.tiny, journal.note, journal.add))
     _hooks.enter_context(configs.watching(journal))
     _hooks.enter_context(origins.recording())

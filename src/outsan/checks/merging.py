@@ -21,7 +21,7 @@ from outsan.checks.facts import (
     Stuck,
     Training,
 )
-from outsan.checks.journal import Journal, Missing, Tried
+from outsan.checks.journal import Journal, Missing
 from outsan.checks.judging import in_order, judge
 from outsan.checks.report import STAGES, Finding, Report
 
@@ -45,7 +45,7 @@ def judge_ranks(
             found[finding.code, finding.path] = dataclasses.replace(kept, ranks=(*kept.ranks, rank))
     findings, across = list(found.values()), Journal()
     skipped = {code: reason for report in reversed(reports) for code, reason in report.skipped.items()}
-    tried, notes = {*reports[0].tried}, [note for report in reports for note in report.notes]
+    tried, notes = {*reports[0].tried, "ranks"}, [note for report in reports for note in report.notes]
 
     failures = [
         each
@@ -104,8 +104,6 @@ def _without_false_alarms(journal: Journal) -> Journal:
             if (at_once and passes) or failure.text.endswith("has no attribute 'module'"):
                 fact = Missing(type(fact), "a step by itself fails without the other ranks")
         kept.add(fact)
-    if journal.of(Replica):
-        kept.add(Tried("ranks"))
     return kept
 
 

@@ -70,7 +70,8 @@ class Process:
         """Take in the new facts, and return whether time is up."""
         for rank, fact in self._file.read():
             if isinstance(fact, Waiting | Working):
-                self._waits[rank] = fact if isinstance(fact, Waiting) else None
+                if not getattr(self._waits.get(rank), "for_good", False):
+                    self._waits[rank] = fact if isinstance(fact, Waiting) else None
                 continue
             self._journals[rank].add(fact)
             if isinstance(fact, Entered) and rank == 0:

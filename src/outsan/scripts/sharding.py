@@ -85,6 +85,16 @@ def without_sharding(note: Note, keys: Sequence[str] = ("deepspeed", "fsdp")) ->
     return wrapping("transformers.training_args", "TrainingArguments.__post_init__", leave_out)
 
 
+def without_ddp() -> AbstractContextManager[None]:
+    """Within this context, accelerate takes a launcher's only rank for a process by itself."""
+
+    def initialise(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        with mock.patch.dict(os.environ, LOCAL_RANK="-1"):
+            original(*args, **kwargs)
+
+    return wrapping("accelerate.state", "PartialState.__init__", initialise)
+
+
 def _join_over_gloo(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("device_id", None)
     return original("gloo", *args, **kwargs)

@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 
 from outsan.checks import failure
 from outsan.checks.facts import Joined, Waiting, Working
 from outsan.checks.journal import Journal
+from outsan.scripts.hooks import wrapping
 
 Frames = Sequence[tuple[FrameType, int]]
 
@@ -29,38 +31,46 @@ _WAITS = {
 # How gloo says that another rank is in another collective, or has left. NCCL would wait for it.
 _UNANSWERED = re.compile(r"mismatch between collectives|(closed|reset) by peer|monitoredBarrier|Broken pipe")
 _SECONDS = 3
-_IDLE = 0.03  # Of one core.
+# The share of one core that a waiting process and its main thread use at most. gloo's threads poll.
+_IDLE = (0.2, 0.005)
 
 
-def watch(journal: Journal) -> None:
-    """Record each time that this process starts or stops waiting. Call it before torch is imported."""
+@contextmanager
+def watching(journal: Journal) -> Iterator[None]:
+    """Record each time that this process starts or stops waiting. Enter it before torch is imported."""
     # torch then has the ranks agree on each collective first, over gloo. So a rank waits in the call itself,
     # on a GPU too, and two different collectives are never taken for one.
     os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
     journal.add(Joined(os.getpid()))
     failure.observers.append(lambda error: _stay_if_unanswered(error, journal))
-    threading.Thread(target=_watch, args=(journal,), daemon=True).start()
+    threading.Thread(target=_watch, args=(journal, threading.get_ident()), daemon=True).start()
+    # In that mode, DDP's logger crashes torch 2.13.
+    with wrapping("torch.distributed", "Logger.set_construction_data_and_log", lambda *_: None):
+        yield
 
 
-def _watch(journal: Journal) -> None:
+def _watch(journal: Journal, main: int) -> None:
+    def cpu_times() -> tuple[float, float]:
+        of_main = time.clock_gettime(time.pthread_getcpuclockid(main)) if sys.platform == "linux" else 0
+        return time.process_time(), of_main
+
     position, waiting = list[tuple[int, int]](), None
     while True:
-        before, earlier = time.process_time(), position
-        time.sleep(1 if waiting else _SECONDS)
-        top = sys._current_frames().get(threading.main_thread().ident or 0)
-        frames = list(traceback.walk_stack(top)) if top else []
+        before, earlier = cpu_times(), position
+        time.sleep(seconds := 1 if waiting else _SECONDS)
+        idle = all(b - a < most * seconds for a, b, most in zip(before, cpu_times(), _IDLE, strict=True))
+        frames = list(traceback.walk_stack(sys._current_frames()[main]))
         position = [(id(frame), frame.f_lasti) for frame, _ in frames]
-        still = position == earlier and (waiting or time.process_time() - before < _IDLE * _SECONDS)
-        if (now := _waiting(frames) if still else None) != waiting:
+        if (now := _waiting(frames) if idle and position == earlier else None) != waiting:
             journal.add(now or Working())
-        waiting, top, frames = now, None, []
+        waiting, frames = now, []
 
 
 def _stay_if_unanswered(error: BaseException, journal: Journal) -> None:
     """Going on from there would only raise other errors, here and on the other ranks."""
     frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
     if _UNANSWERED.search(str(error)) and (waiting := _waiting(frames)):
-        journal.add(waiting)
+        journal.add(waiting._replace(for_good=True))
         threading.Event().wait()
 
 
