@@ -1,5 +1,6 @@
 """Small training runs that evaluate and save, and what happens to them without outsan."""
 
+import functools
 import math
 import tempfile
 
@@ -83,7 +84,4 @@ def codes(report):
 
 def let_old_releases_resume(monkeypatch):
     """With a new torch they cannot load their own random state. Only one test is about that."""
-    load = torch.load
-    monkeypatch.setattr(
-        torch, "load", lambda *args, **options: load(*args, **options | {"weights_only": False})
-    )
+    monkeypatch.setattr(torch, "load", functools.partial(torch.load, weights_only=False))

@@ -109,7 +109,7 @@ def test_a_sound_run_has_no_finding(name):
     assert report.findings == (), report
     assert {"data", "optimizer", "evaluate", "metrics", "save", "resume"} <= set(report.tried)
     if name == "lora":
-        assert ({*STAGES} - {*report.tried}, report.skipped) == ({"script"}, {})
+        assert ({*STAGES} - {*report.tried}, report.skipped) == ({"script", "ranks"}, {})
 
 
 @pytest.mark.newest

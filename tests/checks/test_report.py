@@ -14,7 +14,7 @@ WARNING = Finding("ddp-buffer", "warning", "", "It is saved.", "three()")
 TRIED = ("forward", "backward", "evaluate")
 REPORT = Report((ERROR, WARNING), {"eval-memory": "no length"}, tried=TRIED, notes=("Read 3 rows.",))
 NOT_TRIED = (
-    "Not tried: data, optimizer, metrics, generate, save, reload, best-model, resume, script. "
+    "Not tried: data, optimizer, metrics, generate, save, reload, best-model, resume, script, ranks. "
     "`outsan rehearse` tries every stage of the run."
 )
 
@@ -37,6 +37,7 @@ def test_json():
                 "fix": "one()\ntwo()",
                 "file": "train.py",
                 "line": 7,
+                "ranks": [],
             },
             {
                 "code": "ddp-buffer",
@@ -46,6 +47,7 @@ def test_json():
                 "fix": "three()",
                 "file": None,
                 "line": None,
+                "ranks": [],
             },
         ],
         "skipped": {"eval-memory": "no length"},

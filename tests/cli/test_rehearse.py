@@ -256,7 +256,10 @@ def test_a_failure_has_the_scripts_line_and_on_request_a_traceback(rehearse):
     status, junit = rehearse(body, "--verbose", "--format=junit", "--ignore=save-step")
     assert 'train.py", line 5, in metric' in rehearse.err
     cases = {case.get("name"): case[0].tag for case in ElementTree.fromstring(junit)[0] if len(case)}
-    assert cases == {"metrics-step": "failure", "best-metric": "skipped"}
+    untried = ("best-metric", "distributed-step", "rank-hang", "ranks-differ")
+    assert cases == {
+        "metrics-step": "failure",
+    } | dict.fromkeys(untried, "skipped")
 
 
 def test_no_tracker_or_upload_starts(rehearse, monkeypatch):
@@ -364,4 +367,8 @@ def test_in_a_process_of_its_own(rehearse, script):
     command = [sys.executable, "-m", "outsan", "rehearse", "--tiny", name]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("0 errors, 0 warnings, 0 skipped checks\n\nNot tried: best-model.\n")
+    assert done.stdout.endswith(
+        "0 errors, 0 warnings, 0 skipped checks\n\n"
+        "Not tried: best-model, ranks. `outsan rehearse --ranks 2` tries several.\n"
+    )
+    assert "Landlock" in done.stdout

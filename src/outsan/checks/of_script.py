@@ -16,6 +16,8 @@ from outsan.checks.report import Report
 from outsan.errors import OutsanValueError
 from outsan.scripts import launchers
 
+_ONE_NET = "Only Python guarded the files. On Linux, `pip install landlock` lets the kernel guard them too."
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -59,6 +61,8 @@ def _run(command: list[str], options: Options) -> Process:
         first = Process(command, task, options.allowed_programs, options.on_stage)
         for journal in first.journals:
             journal.add(first.record)
+            net = first.record.second_net
+            journal.note(f"{net} guarded the files too." if net else _ONE_NET)
         if first.stuck or not all(journal.of(Resumable) for journal in first.journals):
             return first
         task = dataclasses.replace(task, mode="resume")

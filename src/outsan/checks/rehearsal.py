@@ -62,7 +62,9 @@ class Rehearsal:
         checkpoint = arguments.pop("resume_from_checkpoint", None)
         self._seen.add((id(trainer), "evaluate", id(trainer.eval_dataset)))
         with self._guarding(trainer, journal) as run:
-            examples = self._scan(trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset)
+            examples = self._scan(
+                trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset
+            )
             examples.repair(trainer)
             self.reloading = reloading = Reloading(run)
             self._dry(trainer, partial(self._check, call))
@@ -94,7 +96,9 @@ class Rehearsal:
             if (key := (id(call.trainer), call.name, id(call.dataset))) not in self._seen:
                 self._seen.add(key)
                 self._scan(call.trainer, dataset=call.dataset)
-                self._dry(call.trainer, partial(checking.evaluate, call.trainer, self._request(call), self._journal))
+                self._dry(
+                    call.trainer, partial(checking.evaluate, call.trainer, self._request(call), self._journal)
+                )
             callbacks.guard(run)
             return Evaluating(run).call(call)
 
