@@ -21,7 +21,7 @@ NEWEST = CELLS["newest"]
 # The libraries that build on transformers, as they were at two of the cells.
 DOWNSTREAM = {
     "4.47": ["trl==0.13.0", "sentence-transformers==3.3.1", "lightning==2.4.0", "datasets==3.2.0"],
-    "newest": ["trl==1.20.0", "sentence-transformers==6.3.0", "lightning==2.6.6", "datasets"],
+    "newest": ["trl==1.20.0", "sentence-transformers==6.3.0", "lightning==2.6.6", "datasets", "polars"],
 }
 
 

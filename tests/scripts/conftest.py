@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from outsan.scripts.confinement import nets
@@ -8,6 +10,8 @@ from tests.scripts.projects import Project
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A working folder that holds the results of an earlier run. Scripts are forked, with no second net."""
+    if sys.platform == "win32":
+        pytest.skip("cannot confine a script")
     project = Project(tmp_path / "project")
     monkeypatch.chdir(project.folder)
     monkeypatch.setattr(nets, "landlock_folder", lambda: None)

@@ -153,3 +153,16 @@ def test_a_native_writer_that_is_not_known(project, net):
             print("redirected", os.path.getsize("runs.log"))
     """)
     assert result.output == ("refused True\n" if net else "redirected 0\n")
+
+
+@pytest.mark.newest
+def test_a_file_that_an_unknown_native_reader_misses_is_not_the_scripts_fault(project, net):
+    project.run("""
+        import ctypes, os
+        from outsan.scripts.confinement import was_refused
+        open("out/new.bin", "w").close()
+        for path, exists in [(os.path.abspath("out/new.bin"), True), ("out/other.bin", False)]:
+            assert ctypes.CDLL(None).access(path.encode(), 0) < 0
+            assert was_refused(RuntimeError(f"cannot open {path}: No such file or directory")) == exists
+        assert not was_refused(ValueError("out/new.bin is not a valid archive"))
+    """)

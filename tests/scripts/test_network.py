@@ -68,6 +68,18 @@ def test_training_opens_no_connection_except_to_download(project, net, server, t
     assert [file.read_text() for file in (tmp_path / "hub").rglob("config.json")] == ["{}"]
 
 
+def test_a_cache_that_the_script_names(project, net, server, tmp_path):
+    """The second net allows only the caches that are known when the process starts."""
+    source = f"""
+        import huggingface_hub
+        path = huggingface_hub.hf_hub_download("me/model", "config.json", cache_dir="{tmp_path}/own")
+        assert open(path).read() == "{{}}"
+        open(path, "w").write("a twin")
+    """
+    project.run(source)
+    assert [file.read_text() for file in tmp_path.glob("own/*/snapshots/*/*")] == ([] if net else ["{}"])
+
+
 def test_nothing_is_uploaded(project, server):
     result = project.run("""
         import huggingface_hub, torch, transformers

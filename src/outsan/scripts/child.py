@@ -11,14 +11,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from outsan.errors import OutsanError
 from outsan.scripts import commands
 from outsan.scripts.confinement import Sandbox
+from outsan.training.overrides import Overrides
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,11 @@ def run(
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     timed_out = stopped = False
     ours, theirs = socket.socketpair()
-    with ours, ExitStack() as stack:
+    with ours, Overrides() as undo:
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # So that the caller clears up.
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+            undo.on_exit(partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
         with theirs:
             wait = _start(commands.with_site(command), variables, sandbox.folder, theirs, output)
         try:

@@ -5,14 +5,16 @@ A script may set `HF_HOME` or `CUDA_VISIBLE_DEVICES` before its imports, or need
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import partial, reduce, update_wrapper
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
+
+from outsan.training.overrides import Overrides
 
 Wrapper = Callable[..., Any]
 # Dotted names and their wrappers, by module.
@@ -25,13 +27,13 @@ def wrapping(module: str, name: str, wrapper: Wrapper) -> Iterator[None]:
 
     `name` is its dotted name in `module`. It is wrapped once something has imported that module.
     """
-    with ExitStack() as undo:
+    with Overrides() as undo:
         after_import({module}, lambda _, imported: _wrap(imported, name, wrapper, undo), undo)
         yield
 
 
-def wrap_everywhere(table: Table, undo: ExitStack) -> None:
-    """Like `wrapping` for many names, until `undo` closes, and also where `from ... import` has copied them.
+def wrap_everywhere(table: Table, undo: Overrides) -> None:
+    """Like `wrapping` for many names, until `undo` is done, and also where `from ... import` has copied them.
 
     A name that the installed version lacks is passed over.
     """
@@ -47,13 +49,13 @@ def wrap_everywhere(table: Table, undo: ExitStack) -> None:
         if started:  # Only its own package can have copied a name while the module was being imported.
             _rebind(swaps, key.partition(".")[0])
 
-    undo.callback(lambda: _rebind([(new, old) for old, new in swaps]))
+    undo.on_exit(lambda: _rebind([(new, old) for old, new in swaps]))
     after_import(set(table), wrap, undo)
     _rebind(swaps)
     started = True
 
 
-def after_import(modules: set[str], action: Callable[[str, ModuleType], object], undo: ExitStack) -> None:
+def after_import(modules: set[str], action: Callable[[str, ModuleType], object], undo: Overrides) -> None:
     """Call `action(name, module)` for each of the modules: now, or once something has imported it."""
     for name in sorted(modules):
         if sys.modules.get(name) is not None:
@@ -61,33 +63,33 @@ def after_import(modules: set[str], action: Callable[[str, ModuleType], object],
     if waiting := modules - sys.modules.keys():
         finder = _AfterImport(waiting, action)
         sys.meta_path.insert(0, finder)
-        undo.callback(sys.meta_path.remove, finder)
+        undo.on_exit(partial(sys.meta_path.remove, finder))
 
 
-def set_until(undo: ExitStack, owner: object, name: str, value: object) -> None:
-    """Set an attribute until `undo` closes."""
+def set_until(undo: Overrides, owner: object, name: str, value: object) -> None:
+    """Like `undo.set`, for an attribute that only `setattr` can change, such as a class's."""
     if isinstance(owner, type) and name not in vars(owner):
-        undo.callback(delattr, owner, name)
+        undo.on_exit(partial(delattr, owner, name))
     else:
-        undo.callback(setattr, owner, name, vars(owner).get(name, getattr(owner, name)))
+        undo.on_exit(partial(setattr, owner, name, vars(owner).get(name, getattr(owner, name))))
     setattr(owner, name, value)
 
 
-def _wrap(module: ModuleType, name: str, wrapper: Wrapper, undo: ExitStack) -> tuple[object, object]:
+def _wrap(module: ModuleType, name: str, wrapper: Wrapper, undo: Overrides) -> tuple[object, object]:
     *path, attribute = name.split(".")
-    owner = functools.reduce(getattr, path, module)
+    owner = reduce(getattr, path, module)
     member = inspect.getattr_static(owner, attribute)
     decorated = isinstance(member, (classmethod, staticmethod))
     original = member.__func__ if decorated else member
 
     is_live = [True]  # Something may store the replacement, and call it after it has been taken away.
-    undo.callback(is_live.clear)
+    undo.on_exit(is_live.clear)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs) if is_live else original(*args, **kwargs)
 
     if path or isinstance(original, FunctionType):
-        functools.update_wrapper(wrapped, original)
+        update_wrapper(wrapped, original)
         replacement: object = type(member)(wrapped) if decorated else wrapped
     else:
         replacement = _StandIn(original, wrapped)

@@ -10,13 +10,14 @@ import pathlib
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from outsan.scripts.confinement.journal import real
 from outsan.scripts.confinement.overlay import WRITING, Node, Overlay, failure, is_within, mode_of, path_of
 from outsan.scripts.hooks import Table, Wrapper, set_until
+from outsan.training.overrides import Overrides
 
 # A larger real file is not copied for `shutil.copy`, nor for a change of its mode or times.
 _SMALL = 2**20
@@ -225,7 +226,7 @@ class Files:
         return original(src, dst, follow_symlinks=follow_symlinks)
 
 
-def rebind_captured(undo: ExitStack) -> None:
+def rebind_captured(undo: Overrides) -> None:
     """The standard library keeps some functions of `os` in objects, classes and default arguments."""
     swap = partial(set_until, undo)
     for owner in (getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None)):
@@ -235,7 +236,7 @@ def rebind_captured(undo: ExitStack) -> None:
                 swap(owner, name, staticmethod(getattr(__import__(module), function.__name__)))
     for reference in list(vars(logging)["_handlerList"]):
         if isinstance(handler := reference(), logging.FileHandler):
-            swap(handler, "_builtin_open", open)
+            undo.set(handler, _builtin_open=open)
     for method in vars(vars(tempfile)["_TemporaryFileCloser"]).values():
         if real.unlink in (defaults := getattr(method, "__defaults__", None) or ()):
             swap(method, "__defaults__", tuple(os.unlink if v is real.unlink else v for v in defaults))
@@ -272,6 +273,8 @@ class _Listing:
 
 class _Entry:
     """An `os.DirEntry`. The entry on disk knows the type, unless it is a link or a marker."""
+
+    __class__: Any = os.DirEntry  # For `isinstance`.
 
     def __init__(self, prefix: Any, folder: str, entry: os.DirEntry[str]) -> None:
         self.name = _like(prefix, entry.name)

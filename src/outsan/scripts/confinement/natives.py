@@ -80,7 +80,9 @@ class Natives:
                 "ParquetWriter.__init__": writes(1, "where"),
                 "ParquetFile.__init__": reads(1, "source"),
                 "ParquetDataset.__init__": reads(1, "path_or_paths"),
+                **dict.fromkeys(("read_metadata", "read_schema"), reads(0, "where")),
             },
+            "pyarrow.orc": {"ORCWriter.__init__": writes(1, "where"), "ORCFile.__init__": reads(1, "source")},
             "pyarrow.dataset": {"dataset": reads(0, "source"), "write_dataset": fills(1, "base_dir")},
             "pyarrow.feather": {"write_feather": writes(1, "dest"), "read_table": reads(0, "source")},
             "pyarrow._csv": {
@@ -89,6 +91,11 @@ class Natives:
                 "CSVWriter": writes(0, "sink"),
             },
             "pyarrow._json": {"read_json": reads(0, "input_file")},
+            "polars": {
+                **{f"DataFrame.write_{kind}": writes(1, "file") for kind in _FORMATS},
+                **{f"LazyFrame.sink_{kind}": writes(1, "path") for kind in _FORMATS},
+                **{f"{verb}_{kind}": reads(0, "source") for verb in ("read", "scan") for kind in _FORMATS},
+            },
             "h5py": {"File.__init__": opens(1, "name")},
             "cv2": {"imread": reads(0, "filename"), "imwrite": writes(0, "filename")},
             "soundfile": {"SoundFile.__init__": opens(1, "file")},
@@ -100,7 +107,8 @@ class Natives:
         try:
             node = self._overlay.existing(path)
         except OSError:  # The library raises its own error, and must not find a file that was deleted.
-            return self._overlay.spare_path() if mode_of(path) else path
+            absolute = path if "://" in path else str(Path(path).absolute())  # It may be a pattern.
+            return self._overlay.spare_path() if mode_of(absolute) else absolute
         if not node.is_real:
             is_merged = stat.S_ISDIR(node.mode) and node.upper != node.path
             return self._linked(node, self._overlay.spare_path()) if is_merged else node.upper
@@ -194,6 +202,7 @@ class Natives:
         return original(**options)
 
 
+_FORMATS = ("avro", "csv", "ipc", "ipc_stream", "json", "ndjson", "parquet")
 _MODELS, _LOADERS = ("BPE", "WordPiece", "WordLevel"), ("from_file", "read_file")
 # Gives the argument after the path, which has the given name if it is passed by keyword.
 _Rest = Callable[[str], Any]

@@ -7,12 +7,12 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from outsan.scripts.confinement.journal import real
 from outsan.scripts.confinement.overlay import WRITING, Overlay, is_within, mode_of, path_of
+from outsan.training.overrides import Overrides
 
 Checks = Mapping[str, Callable[..., object]]
 # For each audit event that changes a file: the positions of a path, and of the folder that it is relative to.
@@ -30,10 +30,10 @@ _EVENTS: dict[str, list[tuple[int, int | None]]] = {
 }
 
 
-def audit(checks: Checks, undo: ExitStack) -> None:
-    """Until `undo` closes, each audit event's arguments go to its check."""
+def audit(checks: Checks, undo: Overrides) -> None:
+    """Until `undo` is done, each audit event's arguments go to its check."""
     _checks().update(checks)
-    undo.callback(_checks().clear)
+    undo.on_exit(_checks().clear)
 
 
 @functools.cache

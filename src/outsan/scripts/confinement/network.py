@@ -54,9 +54,10 @@ def hub_caches(variables: Mapping[str, str]) -> list[str]:
 
 
 class Network:
-    def __init__(self, overlay: Overlay, caches: list[str], has_net: bool, begun: Path) -> None:
+    def __init__(self, overlay: Overlay, caches: list[str] | None, begun: Path) -> None:
+        """`caches` are the only ones that the second net lets a download change, if there is such a net."""
         self._overlay, self._journal = overlay, overlay.journal
-        self._caches, self._has_net, self._begun = caches, has_net, str(begun)
+        self._caches, self._begun = caches, str(begun)
 
     def table(self) -> Table:
         api = {f"{owner}{name}": partial(self._skip, name) for name in _UPLOADS for owner in ("", "HfApi.")}
@@ -95,9 +96,8 @@ class Network:
         from huggingface_hub import constants
 
         cache = str(Path(options.get("cache_dir") or constants.HF_HUB_CACHE).expanduser().resolve())
-        # The script may have set HF_HOME, but the second net allows only the caches that it was told of.
-        caches = [*self._caches, *([] if self._has_net else [str(Path(constants.HF_HUB_CACHE).resolve())])]
-        if any(is_within(cache, known) for known in caches) and not options.get("local_dir"):
+        is_writable = self._caches is None or any(is_within(cache, known) for known in self._caches)
+        if is_writable and not options.get("local_dir"):
             with self._overlay.suspended():
                 result = original(*args, **options | {"cache_dir": cache})
             if not isinstance(result, str) or Path(result).exists():  # The script's own changes can hide it.

@@ -8,11 +8,13 @@ import logging
 import os
 import stat
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from outsan.scripts.confinement.journal import real
 from outsan.scripts.confinement.overlay import LARGEST_COPY, Overlay, is_within, path_of
+from outsan.training.overrides import Overrides
 
 if sys.platform != "win32":
     import fcntl
@@ -20,9 +22,9 @@ if sys.platform != "win32":
 _STREAMS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
 
 
-def divert(overlay: Overlay, undo: ExitStack) -> None:
-    """Until `undo` closes, their descriptors lead to copies in the overlay."""
-    undo.callback(_release_logs, overlay)
+def divert(overlay: Overlay, undo: Overrides) -> None:
+    """Until `undo` is done, their descriptors lead to copies in the overlay."""
+    undo.on_exit(partial(_release_logs, overlay))
     descriptors = [n for n in map(int, real.listdir("/dev/fd")) if _writes_real_file(n, overlay)]
     streams: dict[int, list[Any]] = {descriptor: [] for descriptor in descriptors}
     database = getattr(sys.modules.get("sqlite3"), "Connection", None)
@@ -42,7 +44,7 @@ def divert(overlay: Overlay, undo: ExitStack) -> None:
                 path = overlay.own(overlay.find(path_of(descriptor))) if is_small else overlay.spare_path()
             copy = real.open(path, flags | os.O_CREAT, 0o600)
             os.lseek(copy, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            undo.callback(_restore, descriptor, os.dup(descriptor), copy, owners)
+            undo.on_exit(partial(_restore, descriptor, os.dup(descriptor), copy, owners))
             os.dup2(copy, descriptor, os.get_inheritable(descriptor))
 
 
@@ -60,14 +62,14 @@ def _writes_real_file(descriptor: int, overlay: Overlay) -> bool:
         return False
 
 
-def _make_read_only(connection: Any, undo: ExitStack) -> None:
+def _make_read_only(connection: Any, undo: Overrides) -> None:
     def ask(query: str) -> Any:
         with suppress(connection.Error):  # It is closed, or belongs to another thread.
             return connection.execute(query).fetchone()
 
     if ask("SELECT 1 FROM pragma_database_list, pragma_query_only WHERE file != '' AND NOT query_only"):
         ask("PRAGMA query_only = ON")
-        undo.callback(ask, "PRAGMA query_only = OFF")
+        undo.on_exit(partial(ask, "PRAGMA query_only = OFF"))
 
 
 def _flush(streams: list[Any]) -> None:

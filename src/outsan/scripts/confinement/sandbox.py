@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import pkgutil
+import re
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,8 @@ from outsan.scripts.confinement.natives import Natives
 from outsan.scripts.confinement.network import TRACKERS_OFF, Network, hub_caches
 from outsan.scripts.confinement.overlay import Overlay, is_within
 from outsan.scripts.confinement.programs import Programs
-from outsan.scripts.hooks import Wrapper, set_until, wrap_everywhere
+from outsan.scripts.hooks import Wrapper, wrap_everywhere
+from outsan.training.overrides import Overrides
 
 _STARTUP = str(Path(__file__).parents[1] / "startup")
 # Compilers and other native code write in these folders.
@@ -61,8 +63,11 @@ class Sandbox:
     """
 
     def __init__(self, folder: Path, allowed_programs: Collection[str] = ()) -> None:
-        if os.name != "posix":
-            raise OutsanError("outsan can keep a trial from changing files only on Linux and macOS; use WSL")
+        if sys.platform == "win32":
+            raise OutsanError(
+                "On Windows, outsan cannot keep a script or a rehearsal from changing your files. "
+                "Run it under WSL, or call outsan.check(trainer), which saves nothing."
+            )
         self.folder = Path(folder).resolve()
         self._journal = Journal(self.folder / "journal")
         # What a new process needs to join this sandbox. sitecustomize.py reads "packages".
@@ -78,9 +83,9 @@ class Sandbox:
         """Within this context the process is confined. One that is confined already stays as it is."""
         import multiprocessing.util
 
-        with ExitStack() as undo:
+        with Overrides() as undo:
             if not _current:
-                undo.callback(real.chdir, real.getcwd())
+                undo.on_exit(partial(real.chdir, real.getcwd()))
                 multiprocessing.util.get_temp_dir()  # It is chosen once, and must outlast the scratch place.
                 open_files.divert(overlay := Overlay(self.folder, self._journal), undo)
                 self._confine(undo, overlay)
@@ -92,9 +97,9 @@ class Sandbox:
         settings = self._settings | {"setup": [setup, argument], "caches": hub_caches(variables)}
         if folder := nets.landlock_folder():
             settings["packages"] = self._settings["packages"] | {"landlock": folder}
-        for cache in settings["caches"]:  # Landlock can allow only a folder that exists.
-            with suppress(OSError):
-                Path(cache).mkdir(parents=True, exist_ok=True)
+            for cache in settings["caches"]:  # Landlock can allow only a folder that exists.
+                with suppress(OSError):
+                    Path(cache).mkdir(parents=True, exist_ok=True)
         return self._variables(settings, variables)
 
     def record(self) -> Record:
@@ -126,16 +131,17 @@ class Sandbox:
             "TMPDIR": str(temporary),
         }
 
-    def _confine(self, undo: ExitStack, overlay: Overlay) -> None:
+    def _confine(self, undo: Overrides, overlay: Overlay) -> None:
         for name, value in self._redirections().items():
             if name in os.environ:
-                undo.callback(os.environ.update, {name: os.environ[name]})
-            undo.callback(os.environ.pop, name, None)
+                undo.on_exit(partial(os.environ.update, {name: os.environ[name]}))
+            undo.on_exit(partial(os.environ.pop, name, None))
             os.environ[name] = value
-        set_until(undo, tempfile, "tempdir", os.environ["TMPDIR"])
-        set_until(undo, sys, "dont_write_bytecode", True)
+        undo.set(tempfile, tempdir=os.environ["TMPDIR"])
+        undo.set(sys, dont_write_bytecode=True)
 
-        network = Network(overlay, self._settings["caches"], self._has_net(), self.folder / "training")
+        caches = self._settings["caches"] if self._has_net() else None
+        network = Network(overlay, caches, self.folder / "training")
         programs = Programs(overlay, self._settings["allowed"], partial(self._variables, self._settings))
         table = {module: dict(wrappers) for module, wrappers in network.table().items()}
         for part in (Files(overlay, self._has_net()), Natives(overlay), programs):
@@ -155,7 +161,7 @@ class Sandbox:
         }
         nets.audit(checks, undo)
         _current.append(self)
-        undo.callback(_current.clear)
+        undo.on_exit(_current.clear)
 
     def _has_net(self) -> bool:
         return "landlock" in self._settings["packages"]
@@ -169,7 +175,7 @@ def join(settings: dict[str, Any]) -> None:
         nets.restrict([str(sandbox.folder.parent), *settings["caches"]])
         sandbox._journal.note("net", "Landlock")
         settings["restricted"] = True
-    sandbox._confine(ExitStack(), Overlay(sandbox.folder, sandbox._journal))
+    sandbox._confine(Overrides(), Overlay(sandbox.folder, sandbox._journal))
     if "setup" in settings:
         function, argument = settings["setup"]
         pkgutil.resolve_name(function)(argument)
@@ -188,11 +194,19 @@ def was_refused(error: BaseException) -> bool:
         # A data loader's worker sends its error as text, and a native library has words of its own.
         text = str(one).lower()
         by_net = has_net and "permission denied" in text and not _is_protected(getattr(one, "filename", None))
-        if by_net or REFUSAL in text or (_current and "attempt to write a readonly database" in text):
+        by_overlay = "attempt to write a readonly database" in text or _names_a_redirected_file(str(one))
+        if by_net or REFUSAL in text or (_current and by_overlay):
             return True
         linked = (one.__cause__, one.__context__, *one.args, *getattr(one, "exceptions", ()))
         errors += [other for other in linked if isinstance(other, BaseException) and other not in errors]
     return False
+
+
+def _names_a_redirected_file(text: str) -> bool:
+    """Whether the text calls a file missing which the script sees, and an unknown native reader does not."""
+    says_missing = re.search("no such file|not exist", text, re.IGNORECASE)
+    paths = re.findall(r"[\w./-]*[./][\w-]+", text) if says_missing else []
+    return any(os.access(path, os.F_OK) and not real.access(path, os.F_OK) for path in paths)
 
 
 def _is_protected(name: object) -> bool:
