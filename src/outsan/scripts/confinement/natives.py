@@ -82,7 +82,7 @@ class Natives:
                 "ParquetDataset.__init__": reads(1, "path_or_paths"),
                 **dict.fromkeys(("read_metadata", "read_schema"), reads(0, "where")),
             },
-            "pyarrow.orc": {"ORCWriter.__init__": writes(1, "where"), "ORCFile.__init__": reads(1, "source")},
+            "pyarrow.orc": {"ORCWriter.__init__": writes(1, "where"), "read_table": reads(0, "source")},
             "pyarrow.dataset": {"dataset": reads(0, "source"), "write_dataset": fills(1, "base_dir")},
             "pyarrow.feather": {"write_feather": writes(1, "dest"), "read_table": reads(0, "source")},
             "pyarrow._csv": {
