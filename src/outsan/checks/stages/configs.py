@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from outsan.checks.facts import BadConfig
 from outsan.checks.failure import NOWHERE, Failure
 from outsan.checks.journal import Journal
 from outsan.scripts.hooks import wrap_everywhere
+from outsan.training.overrides import Overrides
 
 # The launcher reads accelerate's file, and the ranks get its values.
 _VARIABLE = "OUTSAN_CONFIGS"
@@ -56,7 +57,7 @@ def watching(journal: Journal) -> Iterator[None]:
                 journal.add(BadConfig(Failure.of(error), key, (file, line) if file else NOWHERE))
             raise
 
-    with ExitStack() as undo:
+    with Overrides() as undo:
         wrap_everywhere(
             {key: {name: partial(read, name) for name in names} for key, names in _READERS.items()}, undo
         )
