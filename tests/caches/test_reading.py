@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers import DynamicCache, cache_utils
 
 from outsan import sanitize
-from outsan.caches import asking, from_legacy, is_cache, read, to_legacy
+from outsan.caches import fake_forward, from_legacy, is_cache, read, to_legacy
 from outsan.errors import UnsupportedCacheError
 from outsan.registry import register
 from tests.caches.decoding import Run, sensitive_model
@@ -180,7 +180,7 @@ def test_other_threads_still_log_while_a_model_is_asked_for_its_heads(caplog):
 
     config = transformers.LlamaConfig(hidden_size=24, num_attention_heads=3, num_hidden_layers=1)
     with torch.nn.modules.module.register_module_forward_pre_hook(log):
-        assert asking.cached_heads(config)[0, "key"] == (3, 8)
+        assert fake_forward.cached_heads(config)[0, "key"] == (3, 8)
     assert set(caplog.messages) == {"from another thread"}
     assert caplog.handler.filters == []
 

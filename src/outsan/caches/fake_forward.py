@@ -1,4 +1,4 @@
-"""Asks a model which heads it caches, by running it with fake weights, which have shapes but no memory."""
+"""Finds the heads that a model caches, by a forward pass with fake weights, which have no memory."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ def cached_heads(config: Any) -> Heads:
     """The heads that the model of a decoder's `config` caches. Empty if the model cannot be run."""
     try:
         # The bytes are both the key under which the answer is remembered and a copy that a model may change.
-        return _ask(pickle.dumps(config))
+        return _measure(pickle.dumps(config))
     except Exception:
         return {}
 
 
 @functools.lru_cache(maxsize=32)
-def _ask(pickled: bytes) -> Heads:
+def _measure(pickled: bytes) -> Heads:
     for cls in Family(pickle.loads(pickled)).model_classes:
         if not _cache_argument(cls):
             continue
