@@ -16,6 +16,7 @@ from tests.ranks import run_on_ranks
 from tests.same import assert_same
 from tests.trainers import (
     OWN_LOSS,
+    batches,
     collate,
     grouped,
     groups_evaluation,
@@ -68,17 +69,30 @@ def test_flattened_predictions_stay_beside_their_labels(grouping):
     keywords = {"preprocess_logits_for_metrics": labelled_tokens, "compute_metrics": accuracy}
     trainer = make_trainer(Echo(), DATA[:10], args=grouping, **keywords)
     assert trainer.evaluate()["eval_accuracy"] == 1.0
-    with pytest.warns(OutsanWarning, match="sampler's order.*'predictions'"):
-        assert outsan.patch(trainer).evaluate()["eval_accuracy"] == 1.0
+    assert outsan.patch(trainer).evaluate()["eval_accuracy"] == 1.0
+
+
+def test_what_cannot_be_sorted_is_run_again_in_order_and_is_not_grouped_from_then_on(grouping):
+    class Steps(transformers.TrainerCallback):
+        def on_prediction_step(self, *_, **__):
+            steps[-1] += 1
+
+    keywords = {"preprocess_logits_for_metrics": labelled_tokens, "callbacks": [Steps]}
+    trainer, steps = make_trainer(Echo(), args=grouping, **keywords), [0]
+    assert trainer.predict(DATA).predictions.tolist() != LABELS[LABELS != -100].tolist()
+    outsan.patch(trainer)
+    for _ in range(2):
+        steps.append(0)
+        assert_same(trainer.predict(DATA).predictions, LABELS[LABELS != -100])
+    assert steps == [6, 12, 6]
 
 
 def test_packed_tokens_are_not_sorted_although_every_batch_divides_and_most_have_one_length(grouping):
     # Sorted by length, one batch has 4 and 2 tokens. The other 19 look as if they had been padded.
     data = texts([4, 2, 2, 2] * 9 + [2] * 4)
     trainer = make_trainer(Echo(), args=grouping, preprocess_logits_for_metrics=labelled_tokens)
-    with pytest.warns(OutsanWarning, match="sampler's order.*'predictions'"):
-        result = outsan.patch(trainer).predict(data)
-    assert_same(result.predictions, result.label_ids[result.label_ids != -100])
+    result = outsan.patch(trainer).predict(data)
+    assert_same(result.predictions, torch.cat([each["labels"] for each in data]).numpy())
 
 
 def flattened_tokens_of_a_stream():
@@ -108,13 +122,22 @@ def test_a_batch_that_holds_the_whole_dataset_twice():
     assert run_on_ranks(2, repeated_rows_of_a_small_dataset) == [LABELS[:2, 0].repeat(2).tolist()] * 2
 
 
-def test_batches_that_are_not_concatenated_keep_the_samplers_order_with_a_warning(grouping):
+def test_batches_that_are_not_concatenated_are_in_dataset_order(grouping):
     trainer = make_trainer(Echo(), args=grouping | {"eval_do_concat_batches": False})
-    torch.manual_seed(0)
-    expected = trainer.predict(DATA).label_ids
-    torch.manual_seed(0)
-    with pytest.warns(OutsanWarning, match="sampler's order.*not concatenated"):
-        assert_same(outsan.patch(trainer).predict(DATA).label_ids, expected)
+    expected = [batch["labels"].tolist() for batch in batches(DATA)]
+    assert [batch.tolist() for batch in trainer.predict(DATA).label_ids] != expected
+    assert [batch.tolist() for batch in outsan.patch(trainer).predict(DATA).label_ids] == expected
+
+
+def dispatched_and_grouped():
+    args = grouped() | {"accelerator_config": {"dispatch_batches": True}, "per_device_eval_batch_size": 1}
+    data = texts([4] * 7)
+    return outsan.patch(make_trainer(Echo(), args=args)).predict(data).label_ids, collate(data)["labels"]
+
+
+def test_dispatched_batches_are_in_dataset_order(grouping):
+    for found, expected in run_on_ranks(2, dispatched_and_grouped):
+        assert found.tolist() == expected.tolist()
 
 
 def test_preprocessing_may_return_nothing():
@@ -184,17 +207,43 @@ def test_workers_that_deliver_out_of_order(grouping, persistent):
         assert_same(trainer.compute_metrics.last.label_ids, LABELS[:7])
 
 
-def packed_tokens_that_divide():
+def packed_tokens(lengths, stream, args, collator=collate):
+    def first_tokens(ids):
+        return {"mean": ids[:, 0].float().mean()}
+
+    def packed(both, labels):
+        return labelled_tokens(both[0], labels), both[1]
+
+    args = args | ({"accelerator_config": {"dispatch_batches": False}} if stream else {})
+    keywords = {"preprocess_logits_for_metrics": packed, "data_collator": collator}
+    trainer = outsan.patch(make_trainer(Echo(first_tokens), args=args, **keywords))
+    try:
+        trainer.evaluate(Stream(texts(lengths)) if stream else texts(lengths))
+    except outsan.OutsanError as error:
+        return str(error)
+    calls = trainer.compute_metrics.calls
+    fields = zip(*((*call.predictions, getattr(call, "losses", None)) for call in calls), strict=True)
+    return [[each for part in field if part is not None for each in part.tolist()] for field in fields]
+
+
+@pytest.mark.parametrize("args", [{}, INPUTS, {"batch_eval_metrics": True}], ids=["", "losses", "each step"])
+@pytest.mark.parametrize("stream", [False, True], ids=["dataset", "stream"])
+def test_a_batch_whose_fillers_cannot_be_cut_is_run_without_them(stream, args):
+    if not all(map(has_argument, [*args, *["accelerator_config"] * stream])):
+        pytest.skip("this version lacks the option")
     # The last batch has an example of 3 tokens and a filler of 1, so its 4 rows would divide by 2.
-    trainer = make_trainer(Echo(), preprocess_logits_for_metrics=labelled_tokens)
-    with pytest.warns(OutsanWarning, match="last rows of 'predictions' include examples that were repeated"):
-        return outsan.patch(trainer).predict(texts([1, 3, 2, 2, 3])).predictions
+    lengths = [1, 3, 2, 2, 3]
+    data = texts(lengths)
+    for tokens, means, losses in run_on_ranks(2, packed_tokens, lengths, stream, args):
+        assert tokens == torch.cat([example["labels"] for example in data]).tolist()
+        assert means == [float(batch["labels"][:, 0].float().mean()) for batch in batches(data)]
+        assert len(losses) == 5 * ("include_for_metrics" in args)
 
 
-def test_no_real_token_is_cut_as_a_filler():
-    tokens = torch.cat([example["labels"] for example in texts([1, 3, 2, 2, 3])]).tolist()
-    for predictions in run_on_ranks(2, packed_tokens_that_divide):
-        assert predictions.tolist() == tokens + tokens[:1]
+def test_fillers_that_can_be_neither_cut_nor_left_out_are_refused():
+    for message in run_on_ranks(2, packed_tokens, [1, 3, 2, 2, 4], False, {}, only_pairs):
+        assert "cannot be cut from 'predictions.0'" in message
+        assert "Drop that value" in message
 
 
 def by_example(ids):
@@ -264,11 +313,11 @@ def only_pairs(examples):
     return collate(examples)
 
 
-def test_a_list_that_cannot_be_measured_is_joined_as_trainer_does_with_a_warning():
+def test_a_list_that_cannot_be_measured_has_to_be_declared():
     trainer = make_trainer(Echo(by_example), data_collator=only_pairs)
     stock = trainer.predict(DATA[:4]).predictions
-    with pytest.warns(OutsanWarning, match=r"(?s)AssertionError.*per_example='predictions\.1'"):
-        assert_same(outsan.patch(trainer).predict(DATA[:4]).predictions, stock)
+    with pytest.raises(outsan.OutsanError, match=r"(?s)AssertionError.*per_example='predictions\.1'"):
+        outsan.patch(trainer).predict(DATA[:4])
     assert_same(outsan.patch(trainer, per_example=()).predict(DATA[:4]).predictions, stock)
 
 
@@ -347,9 +396,9 @@ def test_the_scores_of_each_generated_token_can_be_kept():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="transformers")
         scores = outsan.patch(trainer, keep="scores").predict(texts(), **options).predictions
-        batches = [collate(texts()[start : start + 2]) for start in range(0, 7, 2)]
         direct = [
-            llama().generate(b["input_ids"], attention_mask=b["attention_mask"], **options) for b in batches
+            llama().generate(b["input_ids"], attention_mask=b["attention_mask"], **options)
+            for b in batches(texts())
         ]
     assert len({len(output.scores) for output in direct}) > 1
     assert_same(np.stack(scores, 1), stack(torch.stack(output.scores, 1) for output in direct))

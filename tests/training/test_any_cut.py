@@ -30,8 +30,6 @@ FIELDS = {
     "in blocks": lambda ids, size: torch.cat([ids[:, 0], -ids[:, 0]]),
     "per batch": lambda ids, size: ids[0, 0] + torch.arange(size),
 }
-# Only these may be the subject of a warning.
-AWKWARD = {"layers first", "packed", "in blocks", "per batch"}
 
 
 class Model(torch.nn.Module):
@@ -64,21 +62,13 @@ def predict(names, size, lengths, batch_size, grouping):
 
 def check(found, names, size, lengths, batch_size):
     predictions, labels, messages = found
-    # A batch that only repeats one example cannot show whether equal rows are adjacent or in blocks.
-    awkward = AWKWARD | ({"repeated"} if len(lengths) == 1 else set())
-    for message in messages:
-        assert any(f"'predictions.{name}'" in message for name in awkward), message
-    order = (labels[:, 0] // 100 - 1).tolist()
-    in_samplers_order = any("sampler's order" in message for message in messages)
-    assert (sorted(order) if in_samplers_order else order) == list(range(len(lengths)))
-    rows = [dataset(lengths)[position]["input_ids"] for position in order]
+    assert all("'predictions.layers first' is joined along" in message for message in messages)
+    rows = [example["input_ids"] for example in dataset(lengths)]
     assert [row[row > 0].tolist() for row in labels] == [row.tolist() for row in rows]
 
     for name in names:
         value, alone = predictions[name], [FIELDS[name](row[None], size) for row in rows]
-        if name != "per batch" and any(f"rows of 'predictions.{name}' include" in m for m in messages):
-            assert set(torch.cat(alone).tolist()) == set(value.tolist())  # No real row is lost.
-        elif name == "tokens":
+        if name == "tokens":
             assert [each[each > 0].tolist() for each in value] == [each.flatten().tolist() for each in alone]
         elif name == "layers":
             np.testing.assert_array_equal(value, [torch.cat(layer) for layer in zip(*alone, strict=True)])

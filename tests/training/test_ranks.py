@@ -162,15 +162,11 @@ def predict_rows_that_do_not_divide():
     trainer = outsan.patch(make_trainer(model))
     with warnings.catch_warnings():
         warnings.simplefilter("error", outsan.OutsanWarning)
-        assert [len(each) for each in trainer.predict(SAME[:6]).predictions] == [6, 9]
-    with pytest.warns(
-        outsan.OutsanWarning, match=r"last rows of 'predictions\.1' include examples that were repeated"
-    ):
-        return [len(each) for each in trainer.predict(SAME[:5]).predictions]
+        return [[len(each) for each in trainer.predict(SAME[:count]).predictions] for count in (6, 5)]
 
 
-def test_rows_that_do_not_divide_arrive_whole_and_warn_only_of_repeats():
-    assert run_on_ranks(2, predict_rows_that_do_not_divide) == [[5, 9]] * 2
+def test_rows_that_do_not_divide_arrive_whole():
+    assert run_on_ranks(2, predict_rows_that_do_not_divide) == [[[6, 9], [5, 9]]] * 2
 
 
 def predict_with_examples_along_dimension_one():

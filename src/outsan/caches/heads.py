@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from outsan.caches import fit
-from outsan.caches.fake_forward import Heads, cached_heads, heads_in
 from outsan.caches.entries import Parts, compiling
+from outsan.caches.fake_forward import Heads, cached_heads, heads_in
 from outsan.caches.family import Family
 
 

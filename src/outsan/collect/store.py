@@ -94,6 +94,11 @@ class Store:
         self.records.append(BatchRecord(layout, kept, following if number is None else number))
         return self.records[-1] if new else None
 
+    def replace(self, index: int, plain: Plain, positions: Sequence[int]) -> None:
+        """Keep another batch in place of the record at `index`, which has one batch."""
+        self.add(plain, positions, number=self.records[index].number)
+        self.records[index], self._data[index] = self.records.pop(), self._data.pop()
+
     def _copy(self, tensors: list[Tensor], starts: list[int]) -> _InBlock | list[Tensor]:
         if self.device is None:
             return [each[None] for each in tensors]

@@ -16,11 +16,11 @@ from outsan.collect.plan import Plan
 from outsan.collect.record import BatchRecord, Spec, dataset_positions
 from outsan.collect.store import Store, device_for
 from outsan.errors import OutsanValueError, StructureMismatchError
-from outsan.paths import Keys
+from outsan.paths import Keys, place
 from outsan.plain.tree import Plain, leaves, map_leaves, nodes, refill, replace
 from outsan.training.exact_loss import NoExactLoss
 from outsan.training.loader import Loader
-from outsan.training.measuring import Measurements
+from outsan.training.measuring import HoldsFillers, Measurements, Unsortable
 from outsan.training.options import IGNORED
 from outsan.training.overrides import Overrides
 from outsan.training.reported_loss import ReportedLoss, do_without_exact_loss
@@ -68,7 +68,9 @@ class Evaluation:
         self._store = Store(IGNORED, folder=self._options.spill)
         self._arrays: dict[range, dict[str, Any]] = {}
         self._latest: dict[str, Any] = {}
+        # A stream cannot be read again, so these are the inputs of its last step, and of those with fillers.
         self._latest_inputs: Any = None
+        self._filled_inputs: dict[int, Any] = {}
         self._stacked: set[Keys] = set()
         self.loss = None if self._options.loss == "stock" else ReportedLoss(runner.trainer, self._options)
         runner.exact_loss = self.loss
@@ -108,17 +110,14 @@ class Evaluation:
         wanted = self._first_of_shard and (bool(real) or not positions)
         if wanted and not self._loader.indexed:
             self._latest_inputs = copy.copy(inputs)
+            if len(real) < len(positions):
+                self._filled_inputs[self.steps] = self._latest_inputs
         batch = self._runner.run(inputs)
         values = batch.values
         if values and self._loader.hides_fillers:
             raise OutsanValueError(f"Some examples would be predicted twice, because {_HIDDEN_FILLERS}")
-        if (
-            values
-            and self._kept
-            and self._loader.shuffled
-            and not (self._loader.indexed and self._concatenated)
-        ):
-            self._options.warn("unsorted")
+        if values and self._kept and self._loader.shuffled and not self._concatenated:
+            self._leave_unsorted("the batches are not concatenated")
         if values and "loss" in self._runner.included and (batch.terms or _is_one_number(batch.loss)):
             values["losses"] = self._both_losses(batch, len(positions))
         if values and wanted and self._kept and self._concatenated:
@@ -195,6 +194,11 @@ class Evaluation:
             values = replace(values, keys, node.unbind(1)) if keys in self._stacked else values
         return values
 
+    def _leave_unsorted(self, reason: str) -> None:
+        if self._loader.grouped:  # The loop can be run again without that.
+            raise Unsortable(reason)
+        self._options.warn("order", reason=reason)
+
     def _join(self, store: Store, sort: bool) -> Plain:
         def plan_for(records: list[BatchRecord]) -> Plan:
             by_step = sorted(records, key=lambda record: record.number)
@@ -204,20 +208,50 @@ class Evaluation:
             integer = not (spec.dtype.is_floating_point or spec.dtype.is_complex or spec.dtype is torch.bool)
             return self._options.pad if keys[0] in ("predictions", "inputs") and integer else IGNORED
 
+        while True:
+            try:
+                return join(self._ranks, store, plan_for, pad_for=pad_for, consume=True)
+            except StructureMismatchError as error:
+                error.args = (f"{error} To choose fields, patch with keep or drop.",)
+                raise
+            except HoldsFillers as found:
+                for record in found.records:
+                    self._run_without_fillers(store, record, found.keys)
+            except Unsortable as error:
+                self._leave_unsorted(str(error))
+                sort = False
+
+    def _run_without_fillers(self, store: Store, record: BatchRecord, keys: Keys) -> None:
+        """Put the values that the real examples of a batch give by themselves in place of its record."""
+        slots = [slot for slot, position in enumerate(record.positions or ()) if position >= 0]
+
+        def keep(values: Plain) -> None:
+            if self._ranks.rank != record.rank:
+                return
+            index = [each.number for each in store.records].index(record.number)
+            if "losses" in record.layout.skeleton:
+                values = values | {"losses": store.load(index)[record.layout.skeleton["losses"]][0, slots]}
+            if inputs := self._filled_inputs.get(record.number):
+                self._filled_inputs[record.number] = _rows_of(inputs, slots, len(record.positions or ()))
+            positions = [position for position in record.positions or () if position >= 0]
+            store.replace(index, map_leaves(_widen, values) if store.on_host else values, positions)
+
         try:
-            return join(self._ranks, store, plan_for, pad_for=pad_for, consume=True)
-        except StructureMismatchError as error:
-            error.args = (f"{error} To choose fields, patch with keep or drop.",)
-            raise
+            self._probe(record, slots, keep)
+        except Exception as error:
+            raise OutsanValueError(
+                f"The examples that were repeated to fill the last batch cannot be cut from {place(keys)}, "
+                f"and running that batch without them failed ({error}). Drop that value, or choose a batch "
+                "size whose product with the number of ranks divides the dataset's length."
+            ) from error
 
     def _probe(self, record: BatchRecord, slots: Sequence[int], read: Callable[[Plain], Any]) -> Any:
         positions = dataset_positions(record.positions or ())
         collate: Callable[[], Any] = partial(self._loader.collate, [positions[slot] for slot in slots])
         if not self._loader.indexed:
-            # A stream cannot be read again, so this takes rows of the last batch of that record's rank.
             with self._ranks.sharing_errors():
-                own = self._ranks.rank == record.rank
-                rows = _rows_of(self._latest_inputs, slots, len(positions)) if own else {}
+                inputs = self._filled_inputs.get(record.number, self._latest_inputs)
+                rows = _rows_of(inputs, slots, len(positions)) if self._ranks.rank == record.rank else {}
             collate = self._ranks.all_gather(rows, "is measuring")[record.rank].copy
         with Overrides() as overrides:
             overrides.set(self._runner, exact_loss=None)
@@ -225,13 +259,14 @@ class Evaluation:
 
 
 def _rows_of(inputs: Mapping[str, Any], slots: Sequence[int], examples: int) -> dict[str, Any]:
+    """Some examples of a batch, on the CPU: another rank would unpickle them onto this rank's GPU."""
     rows = dict(inputs)
     for name, value in inputs.items():
         if isinstance(value, list) or (isinstance(value, Tensor) and value.ndim):
             if len(value) != examples:
                 raise OutsanValueError(f"the batch's {name!r} does not have one row per example")
-            rows[name] = [value[slot] for slot in slots] if isinstance(value, list) else value[[*slots]].cpu()
-    return rows
+            rows[name] = [value[slot] for slot in slots] if isinstance(value, list) else value[[*slots]]
+    return dict(map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, rows))
 
 
 def _is_one_number(loss: Any) -> bool:

@@ -74,6 +74,7 @@ class Loader:
 
     Attributes:
         shuffled: The order is not the user's own choice, so dataset order is to be restored.
+        grouped: That order is Trainer's, by length.
         indexed: The positions are real ones. Those of a stream only tell real examples from fillers.
         hides_fillers: Examples may have been repeated, with no way to tell which.
     """
@@ -91,7 +92,8 @@ class Loader:
         self._sampler: Any = getattr(self._batches, "sampler", None)
         self._strided = self._shard is None and isinstance(self._sampler, DistributedSampler)
         # Any other order is the user's own, who may be undoing it afterwards.
-        self.shuffled = self._strided or type(self._sampler).__name__ == "LengthGroupedSampler"
+        self.grouped = type(self._sampler).__name__ == "LengthGroupedSampler"
+        self.shuffled = self._strided or self.grouped
         self.indexed = self.hides_fillers = False
         self._own, self._had = _Watched(batch_sampler, keep=True), 0
 
@@ -107,6 +109,12 @@ class Loader:
             overrides.on_exit(partial(_point_workers, base, batch_sampler, getattr(base, "in_order", True)))
             overrides.set(base, batch_sampler=self._own, in_order=True)
             _point_workers(base, self._own, True)
+
+    def keep_order(self, sortable: bool, overrides: Overrides) -> None:
+        """Before the first batch, stop grouping by length if the results could not be sorted afterwards."""
+        if self.grouped and (self._dispatched or not sortable):
+            overrides.set(self._batches, sampler=range(len(self._sampler)))
+            self.grouped = self.shuffled = False
 
     def shard_index(self, rank: int, accelerator: Any) -> int:
         """A number that ranks have in common if they split a model between them, and get the same batches."""

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 
 from outsan.collect.ranks import Ranks
+from outsan.errors import OutsanValueError
 from outsan.training.deferred import Deferred
 from outsan.training.evaluation import Evaluation
 from outsan.training.loader import Loader
+from outsan.training.measuring import Unsortable
 from outsan.training.options import Options
-from outsan.training.overrides import Overrides
+from outsan.training.overrides import Overrides, restore_on_exit
 from outsan.training.reported_loss import FollowedLoss, do_without_exact_loss
 from outsan.training.runner import Runner, ranks_of
 
@@ -27,11 +29,24 @@ _FIELDS = ("predictions", "label_ids", "inputs", "losses")
 _OWN_WAY = "this trainer does not gather its losses as Trainer's evaluation_loop does with torch.distributed."
 
 
-def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool, overrides: Overrides) -> Any:
+def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool) -> Any:
     """What `loop`, a call of the trainer's `evaluation_loop`, should have returned.
 
     `is_stock` says that this is Trainer's own loop, and no subclass's.
     """
+    while True:
+        try:
+            return restore_on_exit(partial(_run, trainer, options, loop, is_stock))
+        except Unsortable as error:
+            if options.unsortable:
+                raise OutsanValueError(
+                    f"Predictions cannot be put in dataset order, because {options.unsortable[0]}. Drop that "
+                    "value, or evaluate without grouping by length."
+                ) from None
+            options.unsortable.append(str(error))
+
+
+def _run(trainer: Any, options: Options, loop: partial[Any], is_stock: bool, overrides: Overrides) -> Any:
     given = dict(zip(("dataloader", "description"), loop.args, strict=False)) | loop.keywords
     pause_evaluation(trainer, overrides)
     own = _Loop(trainer, options, given.get("description") == "Prediction", is_stock, overrides)
@@ -96,7 +111,12 @@ class _Loop:
     def involves_all_ranks(self) -> bool:
         return not self._own_way and self._trainer.callback_handler.eval_dataloader is not None
 
-    def watch(self, dataloader: Any) -> Loader:
+    def watch(self, dataloader: Any) -> None:
+        """Follow a dataloader that the loop is about to read."""
+        concatenated = getattr(self._trainer.args, "eval_do_concat_batches", True)
+        self._loader(dataloader).keep_order(concatenated and not self._options.unsortable, self._overrides)
+
+    def _loader(self, dataloader: Any) -> Loader:
         if id(dataloader) not in self._loaders:
             self._loaders[id(dataloader)] = Loader(dataloader, self._overrides)
         return self._loaders[id(dataloader)]
@@ -147,7 +167,7 @@ class _Loop:
         self._stop()
         trainer, accelerator = self._trainer, self._trainer.accelerator
         self._evaluation = Evaluation(
-            runner, self.watch(trainer.callback_handler.eval_dataloader), self._predicting
+            runner, self._loader(trainer.callback_handler.eval_dataloader), self._predicting
         )
         self._in_loop, self._gather = True, partial(self._gather_function, trainer.gather_function)
         self._gathers = self._is_stock

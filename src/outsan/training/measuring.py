@@ -17,7 +17,8 @@ from torch import Tensor
 
 from outsan.collect.plan import Plan, Split
 from outsan.collect.record import BatchRecord, Spec, dataset_positions, mark_lists
-from outsan.paths import Keys
+from outsan.errors import OutsanValueError
+from outsan.paths import Keys, dotted, place
 from outsan.plain.tree import Plain, leaves, map_leaves, nodes
 
 # A value with several rows per example is confirmed on batches that hold about this many examples in all.
@@ -33,6 +34,17 @@ class _Unmeasured(Exception):
     """The collator or the model failed on the batch of another size."""
 
 
+class HoldsFillers(Exception):
+    """The value at `keys` does not divide among its examples, so the fillers of `records` cannot be cut."""
+
+    def __init__(self, keys: Keys, records: list[BatchRecord]) -> None:
+        self.keys, self.records = keys, records
+
+
+class Unsortable(OutsanValueError):
+    """A value cannot be put in dataset order. The message is the reason alone, to follow a "because"."""
+
+
 class Measurements:
     """What is known of the values of one evaluation.
 
@@ -44,6 +56,7 @@ class Measurements:
         """With `declared`, only the lists that are put in `lists` have one entry per example."""
         self._probe, self._warn, self._declared, self._generating = probe, warn, declared, generating
         self.lists: dict[Keys, bool] = {}
+        self._unmeasured_lists: dict[Keys, str] = {}
         self._results: dict[object, Any] = {}
         self._probed: list[Sizes] = []
         self._batches: list[Sizes] = []
@@ -51,15 +64,26 @@ class Measurements:
         self._divided: list[BatchRecord] = []  # The records that are to be sorted, or to lose fillers.
 
     def plan(self, records: list[BatchRecord], name: Callable[[BatchRecord], str], sort: bool) -> Plan:
-        """Plan the join of `records`, in dataset order if `sort` and every value allows it."""
-        filled = not all(map(_has_no_filler, records))
+        """Plan the join of `records`, without their fillers, and in dataset order if `sort`.
+
+        Raises:
+            HoldsFillers, Unsortable: A value does not allow that.
+        """
         splits = self.splits(records, sort)
-        for keys, split in splits.items():
-            if filled and split is None:
-                self._warn("fillers", keys)
-            if sort and (split.blocks > 1 if split else not self._is_per_batch(keys)):
-                self._warn("order", keys)
-                sort = False
+        if self._unmeasured_lists:
+            keys, error = next(iter(self._unmeasured_lists.items()))
+            raise OutsanValueError(
+                f"The list at {place(keys)} may have one entry per example. A batch of another size would "
+                f"tell, but {error}. Patch with per_example={dotted(keys)!r} if it has, and otherwise with "
+                "per_example=()."
+            )
+        if filled := [record for record in records if not _has_no_filler(record)]:
+            for keys, node in _sizes_of(filled[0])[1].items():
+                if splits.get(keys) is None and (keys in splits or self._is_number(keys, node)):
+                    raise HoldsFillers(keys, filled)
+        for keys, split in splits.items() if sort else ():
+            if split.blocks > 1 if split else not self._is_per_batch(keys):
+                raise Unsortable(f"the rows of {place(keys)} cannot be sorted by example")
         lists = [keys for keys in splits if self.lists.get(keys)]
         layouts = {record.layout for record in records}
         marked = {layout: replace(layout, skeleton=mark_lists(layout.skeleton, lists)) for layout in layouts}
@@ -89,6 +113,10 @@ class Measurements:
         """Whether the node at `keys` is a per-example list, or lies in one."""
         return any(self.lists.get(keys[:depth]) for depth in range(len(keys) + 1))
 
+    def _is_number(self, keys: Keys, node: Any) -> bool:
+        """Whether this is one number for a whole batch, such as an auxiliary loss."""
+        return type(node) is Spec and not node.shape and not self.is_listed(keys)
+
     def _is_per_example(self, keys: Keys) -> bool:
         """Whether a list grows with the batch. Otherwise it has one entry per layer, head or field."""
         if keys in self.lists or self._declared:
@@ -106,7 +134,7 @@ class Measurements:
         try:
             self.lists[keys] = len(self._in_other_size(keys)) != len(first)
         except _Unmeasured as error:
-            self._warn("unmeasured list", keys, error=error)
+            self._unmeasured_lists[keys] = str(error)
         return self.lists.get(keys, False)
 
     def _split_list(self, keys: Keys) -> Split | None:

@@ -1,4 +1,4 @@
-"""What a trainer was patched with, and the warnings that it has given."""
+"""What a trainer was patched with, and what its evaluations have found and warned of."""
 
 from __future__ import annotations
 
@@ -17,22 +17,14 @@ _WARNINGS = {
     "is left, predictions[0] is now its first row. To confirm, patch with drop={path!r}.",
     "dropped": "Dropped {where} from the evaluation: a value of type {kind} cannot be converted to a tensor. "
     "{advice}.",
-    "fillers": "The last rows of {place} include examples that were repeated to fill the last batch, as its "
-    "rows cannot be matched to examples. Drop it, or choose a batch size whose product with the number of "
-    "ranks divides the dataset's length.",
-    "order": "Predictions and labels are in the sampler's order, not the dataset's, because the rows of "
-    "{place} cannot be sorted by example. Drop that value, or evaluate without grouping by length.",
-    "unsorted": "Predictions and labels are in the sampler's order, not the dataset's, because the batches "
-    "are dispatched from one rank or are not concatenated.",
+    "order": "Predictions and labels are in the order of your DistributedSampler, not the dataset's, because "
+    "{reason}. Leave the sharding to accelerate, which keeps the order.",
     "local inputs": "With batch_eval_metrics, inputs is this rank's own batch, as in Trainer, so its rows do "
     "not line up with predictions and label_ids. Return what you need from preprocess_logits_for_metrics.",
     "entries": "The lists at {place} are joined end to end, but a batch of {examples} examples has {entries} "
     "entries there, so the entries do not line up with the examples.",
     "dimension": "{place} is joined along dimension {dim}, because its dimension {dim} has the size of a "
     "batch. To have the examples along dimension 0, transpose it in preprocess_logits_for_metrics.",
-    "unmeasured list": "The list at {place} is joined position by position, but may have one entry per "
-    "example. A batch of another size would tell, but {error}. Patch with per_example={path!r} if it has, "
-    "and otherwise with per_example=().",
     "unmeasured rows": "{place} is taken to have one row per example, as its size suggests. A batch of "
     "another size would confirm that, but {error}.",
     "unmeasured padding": "The padding that the dataset's examples have could not be cut from their "
@@ -52,6 +44,8 @@ class Options:
     per_example: tuple[str, ...] | None = None
     pad: int = IGNORED
     loss: str = "stock"
+    # Why results cannot be sorted, once that has turned out. Batches are then no longer grouped by length.
+    unsortable: list[str] = field(default_factory=list, repr=False, compare=False)
     _warned: set[object] = field(default_factory=set, repr=False, compare=False)
 
     def warn(self, topic: str, keys: Keys = (), **details: object) -> None:

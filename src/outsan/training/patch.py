@@ -15,7 +15,7 @@ from outsan.paths import Paths
 from outsan.training.ddp import protect
 from outsan.training.loop import run_loop
 from outsan.training.options import Options
-from outsan.training.overrides import finish_restoring, restore_on_exit
+from outsan.training.overrides import finish_restoring
 from outsan.training.step import Step
 
 Trainer = TypeVar("Trainer")
@@ -176,9 +176,7 @@ class _Methods:
         if options is None:
             return own(*args, **kwargs)
         is_stock = getattr(own, "__func__", None) is trainer_class().evaluation_loop
-        return restore_on_exit(
-            partial(run_loop, self._trainer, options, partial(own, *args, **kwargs), is_stock)
-        )
+        return run_loop(self._trainer, options, partial(own, *args, **kwargs), is_stock)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
         model, attributes = self._own("call_model_init")(*args, **kwargs), vars(self._trainer)
