@@ -327,3 +327,55 @@ def test_a_merge_into_tied_embeddings(bases, tmp_path):
 def test_a_script_that_saves_only_a_merged_model_is_warned_of_its_checkpoints(bases, tmp_path):
     report = rehearse_with_ending(partial(deberta_with_lora, bases / "deberta", None), merge, tmp_path)
     assert codes(report) == [("reload-differs", "warning")]
+
+
+def test_an_output_layer_that_loading_ties_to_the_embeddings(bases, tmp_path):
+    def build(folder, tied=True):
+        model = CAUSAL.from_pretrained(bases / "llama")
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())
+        model.config.tie_word_embeddings = tied
+        return training(model, folder)
+
+    # From 5.0, loading leaves the two apart if the save has both.
+    harmed = change_on_reload(build(tmp_path), CAUSAL.from_pretrained) > 0.01
+    report = outsan.rehearse(build)
+    assert found(report) == [("reload-differs", "error", "lm_head.weight")] * harmed
+    assert change_on_reload(fixed(build, *report.findings)(tmp_path), CAUSAL.from_pretrained) == 0
+    assert outsan.rehearse(fixed(build, *report.findings)).findings == ()
+
+
+@pytest.mark.newest
+def test_an_adapter_on_layers_that_were_compiled_one_by_one(bases, tmp_path):
+    def build(folder, compile_layer):
+        model = llama_with_lora(bases)
+        layers = model.get_base_model().model.layers
+        layers[0] = compile_layer(layers[0])
+        return training(model, folder)
+
+    def load(folder):
+        return peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(bases / "llama"), folder)
+
+    wrapped = partial(build, compile_layer=torch.compile)
+    in_place = partial(build, compile_layer=lambda layer: layer.compile() or layer)
+    with torch.compiler.set_stance("force_eager"):
+        assert change_on_reload(wrapped(tmp_path), load) > 0.01
+        assert change_on_reload(in_place(tmp_path), load) == 0
+    (finding,) = outsan.rehearse(wrapped).findings
+    assert (finding.code, finding.severity, "module.compile()" in finding.fix) == (
+        "reload-differs",
+        "error",
+        True,
+    )
+    assert outsan.rehearse(in_place).findings == ()
+
+
+@pytest.mark.newest
+def test_a_prompt_encoder_is_saved_as_its_output_and_so_cannot_resume(bases, tmp_path):
+    def build(folder):
+        config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8)
+        model = peft.get_peft_model(CAUSAL.from_pretrained(bases / "llama"), config)
+        return training(model, folder, save_strategy="steps")
+
+    uninterrupted, resumed = really_resumed(build)
+    assert uninterrupted != pytest.approx(resumed, rel=1e-4)
+    assert codes(outsan.rehearse(build)) == [("resume-differs", "error")]

@@ -101,11 +101,24 @@ def test_updates_that_round_away(tmp_path):
     assert outsan.rehearse(build).findings == ()
 
 
+@pytest.mark.newest
+def test_norms_that_stay_at_one_while_the_rest_learns(tmp_path):
+    build, norm = in_bfloat16(1e-3), "transformer.ln_f.weight"
+    assert share_that_moves(build(tmp_path), "lm_head.weight") > 0.9
+    assert share_that_moves(build(tmp_path), norm) == 0
+    (finding,) = outsan.rehearse(build).findings
+    assert (finding.code, "ln_1.weight (and 2 more) does not move" in finding.message) == (
+        "lost-updates",
+        True,
+    )
+    assert share_that_moves(fixed(build, finding)(tmp_path), norm) == 1
+
+
 SOUND = {
     "an optimizer built last": lambda folder: with_a_new_head(folder, optimizer_first=False),
     "a head frozen on purpose": lambda folder: with_a_new_head(folder, frozen=True),
     "a second optimizer, still warming up": lambda folder: trainer_for(Tagger(), folder, TwoOptimizers),
-    "bfloat16 with a high peak after a long warm-up": in_bfloat16(3e-3, max_steps=5000, warmup_steps=4000),
+    "bfloat16 with a high peak after a long warm-up": in_bfloat16(2e-2, max_steps=5000, warmup_steps=4000),
 }
 
 

@@ -29,12 +29,14 @@ class Rounding(NamedTuple):
 
     Attributes:
         lost: The share of the values with a gradient that the step left as they were.
+        stuck: The weights of which it changed no value.
         adapter: Whether the weights are those of a PEFT adapter.
     """
 
     dtype: str
     rate: float
     lost: float
+    stuck: list[str]
     adapter: bool
 
 
@@ -74,6 +76,7 @@ class Reloaded:
         outputs: The distance between both models' outputs, relative to their size, if both ran.
         rounded: Whether either model computes in 16 bits.
         sharded: Whether the saved model was sharded over ranks.
+        compiled: Whether `torch.compile` wraps some of its modules, which changes the names of their weights.
         unbuilt: Whether the saved tensors were only read, for want of a way to build a model from them.
         tied: The weights that the loaded model shares with another, and the saved model does not.
         patched: Whether the saved model has hooks or replaced methods that the loaded one lacks.
@@ -87,6 +90,7 @@ class Reloaded:
     outputs: float | None = None
     rounded: bool = False
     sharded: bool = False
+    compiled: bool = False
     unbuilt: bool = False
     tied: list[str] = field(default_factory=list)
     patched: bool = False

@@ -73,15 +73,16 @@ def untrained_weights(left: Unoptimized, journal: Journal) -> Iterator[Finding]:
 
 @rule("lost-updates", Rounding, stage="optimizer")
 def lost_updates(rounding: Rounding, journal: Journal) -> Iterator[Finding]:
-    """Most updates round away in the weights' dtype, at the run's peak learning rate."""
-    if rounding.lost > 0.5:
-        if rounding.adapter and _noted(journal, "--tiny"):
+    """Most updates, or all of one weight's, round away in its dtype at the run's peak learning rate."""
+    dtype, rate, lost, stuck, adapter = rounding
+    if lost > 0.5 or stuck:
+        if adapter and _noted(journal, "--tiny"):
             raise Skipped("a twin's adapter is narrower, so it starts from larger values than the real one")
         message = (
-            f"A step at the peak learning rate of {rounding.rate:g} leaves {rounding.lost:.0%} of the values "
-            f"that have a gradient unchanged. Their updates round away in {rounding.dtype}."
+            f"A step at the peak learning rate of {rate:g} leaves {percent(lost)} of the values that have a "
+            f"gradient unchanged. Their updates round away in {dtype}."
         )
-        yield warning("", message, _FLOAT32)
+        yield warning("", message + (f" {subject(stuck)} does not move at all." if stuck else ""), _FLOAT32)
 
 
 @rule("reload-differs", Reloaded, stage="reload")
@@ -127,6 +128,8 @@ def _lost_in_the_save(save: Reloaded) -> Finding | None:
 def _fix(save: Reloaded, names: list[str]) -> str:
     if save.sharded and (save.failure or len(names) > 1):
         return _GATHER
+    if save.compiled:
+        return "# torch.compile(module) renames its weights. Call module.compile(), which works in place."
     if any(".base_layer." in name and save.weights[name].cause == "absent" for name in names):
         return _MERGE
     if save.adapter and names:

@@ -237,6 +237,7 @@ class Reloading:
             ):
                 cause = _cause(weights.get(name), name in saved.trained, loaded.new)
                 fact.weights[name] = Difference(cause, sample.distance(other))
+        fact.compiled = any("._orig_mod." in name for name, _ in model.named_parameters())
         fact.tied = sorted(_tied(loaded.model) - _tied(model))
         fact.outputs = _distance(saved.outputs, found.outputs)
         used = {

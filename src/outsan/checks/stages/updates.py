@@ -26,6 +26,7 @@ from outsan.checks.weight_facts import Rounding, Unoptimized
 
 # Four times what bfloat16 can tell apart, and the usual size of initial weights.
 _NUDGE, _FROM_ZERO = 1 / 32, 0.02
+_ENOUGH = 8  # Values. Fewer may all have a small gradient by chance.
 # Optimizers from elsewhere may carry a rounding error over to the next step, or round at random.
 _PLAIN_OPTIMIZERS = ("torch.", "transformers.", "bitsandbytes.")
 
@@ -148,6 +149,7 @@ class Updates:
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
         weights, lost, total, dtype = weights_of(self._trainer.model), 0.0, 0.0, ""
+        stuck: list[str] = []
         for name, (sample, pulled) in before.items():
             per_value = local(weights[name]).numel() / max(len(pulled), 1)
             total += per_value * int(pulled.sum())
@@ -155,10 +157,11 @@ class Updates:
             if sample.dtype.itemsize == 2 and name not in self._zeros:
                 same = Sample.of(local(weights[name])).values == sample.values
                 lost += per_value * int((same & pulled).sum())
+                stuck += [name] * bool(same.all() and pulled.sum() >= _ENOUGH)
                 dtype = str(sample.dtype).removeprefix("torch.")
         if total:
             adapter = any(hasattr(module, "peft_config") for module in self._trainer.model.modules())
-            self._run.journal.add(Rounding(dtype, peak, lost / total, adapter))
+            self._run.journal.add(Rounding(dtype, peak, lost / total, stuck, adapter))
 
 
 def _peak(group: dict[str, Any]) -> Any:
