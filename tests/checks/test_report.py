@@ -38,6 +38,7 @@ def test_json():
                 "file": "train.py",
                 "line": 7,
                 "ranks": [],
+                "example": "",
             },
             {
                 "code": "ddp-buffer",
@@ -48,6 +49,7 @@ def test_json():
                 "file": None,
                 "line": None,
                 "ranks": [],
+                "example": "",
             },
         ],
         "skipped": {"eval-memory": "no length"},

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
-from outsan.checks.report import Finding, Report, not_tried, on_ranks, printable
+from outsan.checks.report import LEGEND, Finding, Report, not_tried, on_ranks, printable, shown
 
 
 def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
@@ -21,6 +21,8 @@ def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]
             ElementTree.SubElement(case, "system-out").text = text
         elif code in report.skipped:
             ElementTree.SubElement(case, "skipped", message=printable(report.skipped[code]))
+    if report.examples:
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(shown(report))
     suite.set("failures", str(len(suite.findall("*/failure"))))
     suite.set("skipped", str(len(suite.findall("*/skipped"))))
     suites = ElementTree.Element("testsuites")
@@ -41,7 +43,7 @@ def github(report: Report) -> str:
         for code, reason in report.skipped.items()
     ]
     notes = [inert(f"note: {printable(note)}") for note in report.notes]
-    return "\n".join([*commands, *notes, not_tried(report)])
+    return "\n".join([*map(inert, shown(report)), *commands, *notes, not_tried(report)])
 
 
 def inert(text: str) -> str:
@@ -52,7 +54,8 @@ def inert(text: str) -> str:
 
 def _details(finding: Finding) -> str:
     place = f"{finding.path}{on_ranks(finding)}: ".lstrip() if finding.path or finding.ranks else ""
-    return "\n".join(map(printable, [place + finding.message, "Fix:", *finding.fix.split("\n")]))
+    example = [f"Example ({LEGEND}): {finding.example}"] * bool(finding.example)
+    return "\n".join(map(printable, [place + finding.message, *example, "Fix:", *finding.fix.split("\n")]))
 
 
 def command(kind: str, text: str, **properties: object) -> str:

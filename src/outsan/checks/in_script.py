@@ -22,7 +22,7 @@ from outsan.checks.facts import Finished, Resumable, ScriptRaised
 from outsan.checks.failure import Failure
 from outsan.checks.formats import inert
 from outsan.checks.journal import Journal, JournalFile
-from outsan.checks.stages import configs, origins, waiting
+from outsan.checks.stages import configs, given_rows, origins, waiting
 from outsan.scripts import confinement, launchers, no_gpu, sharding
 from outsan.scripts.ending import on_ending
 from outsan.scripts.trainers import Call, on_each_call
@@ -41,6 +41,7 @@ class Task:
     tiny: bool
     seconds: float
     ranks: int | None
+    show: int
 
     @property
     def journal(self) -> JournalFile:
@@ -72,6 +73,7 @@ def start(argument: str) -> None:
     _hooks.enter_context(launchers.on_this_machine(task.ranks, task.tiny, journal.note, journal.add))
     _hooks.enter_context(configs.watching(journal))
     _hooks.enter_context(origins.recording())
+    _hooks.enter_context(given_rows.counting())
     _hooks.enter_context(on_each_call(_Gate(task, journal, rank).answer))
     # gloo's threads can abort a process while Python takes it apart.
     on_ending(lambda error: error and journal.add(_script_raised(error)), then_exit=is_one_of_several)
@@ -99,7 +101,7 @@ class _Gate:
         checking.announce(call, journal)
         # On the way to the resume, the earlier calls are shortened again, and their facts are known.
         own = journal if task.mode == "rehearse" else Journal()
-        self._rehearsal = self._rehearsal or Rehearsal(own, Path(task.folder, task.mode), task.seconds)
+        self._rehearsal = self._rehearsal or Rehearsal(own, Path(task.folder, task.mode), task.seconds, task.show)
         self._own_saves.close()
         result = self._train(call) if call.name == "train" else self._rehearsal.evaluate(call)
         if task.mode == "rehearse" and self._rehearsal.reloading:

@@ -10,6 +10,7 @@ from outsan.checks.failure import NOWHERE, Place, relative
 from outsan.checks.journal import Journal, Note, Skipped, Tried
 from outsan.checks.report import STAGES, Finding, Report
 from outsan.checks.rules import CODES, RULES, outputs
+from outsan.checks.token_facts import Shown
 from outsan.scripts.confinement import Record
 
 _LISTED = 5
@@ -51,6 +52,7 @@ def judge(journal: Journal) -> Report:
             dict.fromkeys([*(note.text for note in journal.of(Note)), *_confined(journal, overwrites)])
         ),
         overwrites=overwrites,
+        examples=tuple(fact.text for fact in journal.of(Shown)),
     )
 
 

@@ -29,6 +29,7 @@ class Options:
     allowed_programs: Sequence[str] = ()
     on_stage: Callable[[str], object] = lambda stage: None
     ranks: int | None = None
+    show: int = 0
 
 
 def try_command(command: list[str], options: Options) -> Report:
@@ -56,7 +57,7 @@ def _run(command: list[str], options: Options) -> Process:
     """The first run of the command. Its journals gain the facts of a second one, which resumes."""
     with TemporaryDirectory(prefix="outsan-") as folder:
         task = Task(
-            "rehearse" if options.rehearse else "check", folder, options.tiny, options.seconds, options.ranks
+            "rehearse" if options.rehearse else "check", folder, options.tiny, options.seconds, options.ranks, options.show
         )
         first = Process(command, task, options.allowed_programs, options.on_stage)
         for journal in first.journals:

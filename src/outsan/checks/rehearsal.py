@@ -14,7 +14,7 @@ from outsan.checks import checking
 from outsan.checks.facts import Accumulation, Evaluation, Generation, MetricMissing, Resumed, Uncompared
 from outsan.checks.journal import Journal, Missing
 from outsan.checks.remedies import Remedy
-from outsan.checks.stages import callbacks, data, dry_training, generation, ranks
+from outsan.checks.stages import callbacks, data, dry_training, generation, ranks, tokens
 from outsan.checks.stages.datasets import by_source
 from outsan.checks.stages.dry_run import uncompiled
 from outsan.checks.stages.evaluating import Evaluating
@@ -49,7 +49,8 @@ class Rehearsal:
         reloading: That of the latest call of `train`.
     """
 
-    def __init__(self, journal: Journal, folder: Path, seconds: float) -> None:
+    def __init__(self, journal: Journal, folder: Path, seconds: float, show: int = 0) -> None:
+        self._show = show
         self._journal, self._folder, self._time = journal, folder, WholeSets(seconds)
         self._seen: set[tuple[int, str, int]] = set()
         self._calls = 0
@@ -148,6 +149,8 @@ class Rehearsal:
         training = checking.check_trainer(trainer, request, journal)
         with journal.during("backward"), journal.recording(Accumulation):
             dry_training.accumulate(training, journal)
+        with journal.during("backward"):
+            tokens.examine(training, self._show, journal)
 
         evaluations = [fact for fact in journal[seen:] if isinstance(fact, Evaluation)]
         met = [

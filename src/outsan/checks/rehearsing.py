@@ -14,7 +14,7 @@ from outsan.checks.journal import Journal
 from outsan.checks.judging import judge
 from outsan.checks.rehearsal import Rehearsal
 from outsan.checks.report import Report
-from outsan.checks.stages import origins
+from outsan.checks.stages import given_rows, origins
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.scripts import confinement
 from outsan.scripts.trainers import Call
@@ -24,7 +24,7 @@ from outsan.training.snapshot import same_random_state
 _LARGE = 10_000_000  # Parameters. Below this, collecting cycles takes longer than the rehearsal.
 
 
-def rehearse(build: Callable[[str], Any], *, seconds: float = 120) -> Report:
+def rehearse(build: Callable[[str], Any], *, seconds: float = 120, show: int = 0) -> Report:
     """Run the whole of training in miniature, and report every stage that fails.
 
     It scans the data, does what `check` does, and runs the trainer's own `train()` for three steps:
@@ -36,6 +36,8 @@ def rehearse(build: Callable[[str], Any], *, seconds: float = 120) -> Report:
         build: Takes an output folder, and returns a new `transformers.Trainer` with a new model. It is
             called up to three times, each time in the same random state.
         seconds: The most time to spend on reading data, and on confirming failures on a whole set.
+        show: How many training examples the report shows as the model gets them, with the tokens that count
+            in the loss marked.
 
     Returns:
         The findings, the checks that could not run, and the stages that were tried.
@@ -47,17 +49,20 @@ def rehearse(build: Callable[[str], Any], *, seconds: float = 120) -> Report:
         )
     if not (isinstance(seconds, (int, float)) and seconds >= 0):
         raise OutsanValueError(f"seconds is {seconds!r}. Pass a number that is 0 or more.")
+    if type(show) is not int or show < 0:
+        raise OutsanValueError(f"show is {show!r}. Pass the number of examples to show.")
     journal, weights = Journal(), weakref.WeakValueDictionary[int, Any]()
     with TemporaryDirectory(prefix="outsan-") as folder:
         sandbox = confinement.Sandbox(Path(mkdtemp(dir=folder)))
-        rehearsal = Rehearsal(journal, Path(folder), seconds)
+        rehearsal = Rehearsal(journal, Path(folder), seconds, show)
 
         def use_new_trainer(use: Callable[[Call], object]) -> None:
             # The last trainer is part of a cycle, and two large models may not fit.
             if sum(weight.numel() for weight in weights.values()) > _LARGE:
                 gc.collect()
             with same_random_state(), sandbox.active(), origins.recording():
-                trainer = build(mkdtemp(dir=folder))
+                with given_rows.counting():
+                    trainer = build(mkdtemp(dir=folder))
                 _admit(trainer, weights)
                 confinement.training_has_begun()
                 use(Call(trainer, "train", trainer.train, (), {}))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +17,8 @@ STAGES = (
 )
 Severity = Literal["error", "warning"]
 JSON_FORMAT = 1
+_OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
+LEGEND = f"{_OPEN}these tokens{_CLOSE} count in the loss"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Finding:
         file: The user's source file that is involved, if any. For an unset attribute, the one that reads it.
         line: The line in that file.
         ranks: The ranks that have it. Empty for one process.
+        example: For a finding about tokens, part of an example that shows it, marked as in `Report.examples`.
     """
 
     code: str
@@ -41,6 +45,7 @@ class Finding:
     file: str | None = None
     line: int | None = None
     ranks: tuple[int, ...] = ()
+    example: str = ""
     _traceback: str = field(default="", repr=False, compare=False)
     # For a failure, a text that is the same in another run that meets it.
     _cause: str = field(default="", repr=False, compare=False)
@@ -58,6 +63,8 @@ class Report:
             nothing about the others.
         notes: How many rows were read, and what was replaced or switched off and so was not tested.
         overwrites: The existing files and folders that the real run would overwrite or delete.
+        examples: Those that `show` asked for, decoded. The tokens that count in the loss are between ⟦ and ⟧,
+            and control characters are spelled out.
     """
 
     findings: tuple[Finding, ...]
@@ -66,6 +73,7 @@ class Report:
     tried: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     overwrites: tuple[str, ...] = ()
+    examples: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -87,6 +95,7 @@ class Report:
             "tried": self.tried,
             "notes": self.notes,
             "overwrites": self.overwrites,
+            "examples": self.examples,
         }
         return json.dumps(document, indent=2)
 
@@ -98,6 +107,7 @@ class Report:
             for reason in self.skipped.values()
         }
         paragraphs = [
+            *shown(self),
             *map(_paragraph, self.findings),
             "\n".join(map(printable, self._tree.splitlines())),
             "\n".join(
@@ -134,11 +144,30 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def marked(runs: Iterable[tuple[str, bool]]) -> str:
+    """Text on one line, in which the runs that count in the loss are in brackets. Its own are spelled out."""
+    spelled = {ord(char): ascii(char)[1:-1] for char in (_OPEN, _CLOSE)}
+    texts = ((printable(text).translate(spelled), counts) for text, counts in runs)
+    return "".join(f"{_OPEN}{text}{_CLOSE}" if counts else text for text, counts in texts)
+
+
+def coloured(text: str) -> str:
+    """A report for a terminal, with the marked tokens in green."""
+    return re.sub(f"{_OPEN}.*?{_CLOSE}", "\x1b[32m\\g<0>\x1b[0m", text)
+
+
+def shown(report: Report) -> list[str]:
+    """The lines for the examples that were asked for."""
+    lines = [f"example {number}: {printable(text)}" for number, text in enumerate(report.examples, 1)]
+    return [f"Training examples as the model gets them; {LEGEND}.", *lines] if lines else []
+
+
 def _paragraph(finding: Finding) -> str:
     lines = [
         f"{finding.severity} {finding.code}" + f" at {finding.path}" * bool(finding.path) + on_ranks(finding)
     ]
     if finding.file:
         lines.append(f"  In {finding.file}:{finding.line}")
-    lines += [f"  {finding.message}", "  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
+    example = [f"  Example ({LEGEND}):", f"    | {finding.example}"] * bool(finding.example)
+    lines += [f"  {finding.message}", *example, "  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
     return "\n".join(map(printable, lines))

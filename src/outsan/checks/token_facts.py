@@ -29,3 +29,111 @@ class Influence(NamedTuple):
     @property
     def found(self) -> bool:
         return self.change > 0 and self.gradient > _ROUNDING
+
+
+class Leak(NamedTuple):
+    """What one example does to the others.
+
+    Attributes:
+        packed: Whether they share a row.
+        remedy: The change to the model's arguments that was seen to keep them apart, if any.
+        has_positions: Whether the collator marks the examples with `position_ids`.
+        on_kernels: Whether the batch holds boundaries for GPU kernels, which did not run.
+    """
+
+    influence: Influence
+    packed: bool
+    remedy: dict[str, object] | None = None
+    has_positions: bool = False
+    on_kernels: bool = False
+
+
+class Targets(NamedTuple):
+    """Which token the loss trains each position to predict.
+
+    Attributes:
+        ahead: How far that token is from the position: 1 under a next-token loss.
+        matching: The positions that show it, out of `compared`.
+        labels_ahead: The same distance for the collator's labels, if they are tokens of the input.
+        generates: Whether the model is one that generates text.
+        example: The first example, as in `Example.excerpt`.
+    """
+
+    ahead: int
+    matching: int
+    compared: int
+    labels_ahead: int | None
+    generates: bool
+    example: str
+
+
+class Lookahead(NamedTuple):
+    """What later tokens do to the positions that are trained. `own_mask` is a collator's 4-D mask."""
+
+    influence: Influence
+    targets: Targets
+    own_mask: bool
+
+
+class Example(NamedTuple):
+    """An example without its padding, in numbers of tokens.
+
+    Attributes:
+        prompt: Those before the first that counts in the loss.
+        counted: Those that count.
+        starts: The start tokens that it begins with.
+        ends_counted: The end tokens that count.
+        ends_ignored: Those that follow a counted token, and do not count.
+        closed: Whether it finishes with an end token, which a template may follow with a line break.
+        excerpt: Its first and last tokens, decoded, with those that count marked.
+    """
+
+    length: int
+    prompt: int
+    counted: int
+    starts: int
+    ends_counted: int
+    ends_ignored: int
+    closed: bool
+    excerpt: str
+
+
+class Given(NamedTuple):
+    """The rows that a trainer which prepares its own data was given and kept, and whether they were text."""
+
+    rows: int
+    kept: int
+    as_text: bool
+
+
+class Examples(NamedTuple):
+    """The examples of some training batches.
+
+    Attributes:
+        next_token: Whether the loss trains the model to predict later tokens. None if that is unknown.
+        collated: Whether they are the collator's. Otherwise the step changes or makes them, and they are from
+            one step.
+        plain_labels: Whether the collator's `labels` stand in the places of their tokens.
+        packed: Whether a row holds several.
+        start: The start token, if there is one.
+        ends: The end tokens.
+        limit: The trainer's own limit on their length.
+        split: Whether the trainer goes on with a long example in another row.
+    """
+
+    examples: list[Example]
+    next_token: bool | None
+    collated: bool
+    plain_labels: bool
+    packed: bool
+    start: int | None
+    ends: list[int]
+    limit: int | None
+    split: bool
+    given: Given | None
+
+
+class Shown(NamedTuple):
+    """A whole example that the user asked to see."""
+
+    text: str

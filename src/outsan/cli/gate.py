@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import io
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,7 +19,7 @@ import outsan
 from outsan.checks import formats
 from outsan.checks.failure import relative
 from outsan.checks.of_script import Options, try_command
-from outsan.checks.report import Finding, Report, printable
+from outsan.checks.report import Finding, Report, coloured, printable
 from outsan.checks.rules import CHECK_CODES, CODES, REHEARSAL_CODES
 from outsan.errors import OutsanError
 from outsan.scripts import commands
@@ -58,6 +59,13 @@ def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> 
         type=int,
         metavar="N",
         help="run on this many processes; default: as many as a launcher in COMMAND asks for, and 2 at most",
+    )
+    rehearse.add_argument(
+        "--show",
+        type=int,
+        default=0,
+        metavar="N",
+        help="print N training examples as the model gets them, marking the tokens that count in the loss",
     )
     for parser, target in ((check, "TARGET"), (rehearse, "SCRIPT")):
         parser.usage = (
@@ -101,6 +109,8 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
         _refuse(options, "--seconds must be 0 or more")
     if getattr(options, "ranks", None) is not None and options.ranks < 1:
         _refuse(options, "--ranks must be 1 or more")
+    if getattr(options, "show", 0) < 0:
+        _refuse(options, "--show must be 0 or more")
     make = _maker(options, passed_on)
     try:
         report = make()
@@ -132,11 +142,11 @@ def _maker(options: argparse.Namespace, passed_on: list[str]) -> Callable[[], Re
         _refuse(options, f"arguments after -- are for a script, and {target!r} is not a file")
     else:
         return partial(_check_twin, target, options.trust_remote_code)
-    seconds, ranks = (options.seconds, options.ranks) if rehearse else (0, None)
+    seconds, ranks, show = (options.seconds, options.ranks, options.show) if rehearse else (0, None, 0)
     return partial(
         try_command,
         command,
-        Options(rehearse, options.tiny, seconds, options.allow_program, _show_stage, ranks),
+        Options(rehearse, options.tiny, seconds, options.allow_program, _show_stage, ranks, show),
     )
 
 
@@ -186,8 +196,12 @@ def _print(options: argparse.Namespace, report: Report) -> int:
         )
     elif options.format == "github":
         write(formats.github(report))
+    elif options.format == "json":
+        write(report.to_json())
     else:
-        write(report.to_json() if options.format == "json" else str(report))
+        write(
+            coloured(str(report)) if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else str(report)
+        )
     return FOUND if any(map(fails, report.findings)) else CLEAN
 
 

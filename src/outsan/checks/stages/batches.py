@@ -43,11 +43,19 @@ def call(model: torch.nn.Module, inputs: Any) -> Any:
 
 def sample(dataset: Any, size: int, make_loader: Callable[[Any], Iterable[Any]]) -> list[Batch]:
     """The smallest, the largest and the last of some batches from all over `dataset`."""
+    return choose(draw(dataset, size, make_loader))
+
+
+def draw(dataset: Any, size: int, make_loader: Callable[[Any], Iterable[Any]]) -> list[Batch]:
     if isinstance(dataset, IterableDataset) and is_one_shot(dataset):
         raise Skipped("the dataset holds an iterator or a queue, which reading would use up")
     drawn = _spread(dataset, size, make_loader) or list(map(Batch.of, islice(make_loader(dataset), _DRAWN)))
     if not drawn:
         raise Skipped("the dataset gives no batch")
+    return drawn
+
+
+def choose(drawn: list[Batch]) -> list[Batch]:
     order = sorted(range(len(drawn)), key=lambda index: _extent(drawn[index]))
     chosen = {order[0], order[-1], len(drawn) - 1}
     # Where few examples have labels, these three would make it seem that none has.

@@ -16,7 +16,7 @@ from outsan.checks.failure import Failure
 from outsan.checks.journal import Journal, Skipped
 from outsan.checks.remedies import Remedy
 from outsan.checks.stages import dry_run
-from outsan.checks.stages.batches import Batch, Copy, call, locate_edits, sample
+from outsan.checks.stages.batches import Batch, Copy, call, choose, draw, locate_edits
 from outsan.training.leaves import tensors
 from outsan.training.outcome import Outcome
 from outsan.training.patch import options
@@ -28,11 +28,13 @@ class DryTraining:
 
     Attributes:
         batches: For a trainer, `run` draws them. Later stages use them too.
+        drawn: The batches that those were chosen from.
         fact: What `run` saw.
     """
 
     def __init__(self, model: nn.Module, trainer: Any = None, batches: list[Batch] | None = None) -> None:
         self.model, self.trainer, self.batches = model, trainer, batches or []
+        self.drawn: list[Batch] = []
         self.fact = Training(None if trainer is None else list(trainer.label_names))
 
     @contextmanager
@@ -79,7 +81,8 @@ class DryTraining:
 
         with self.stepping() as step:
             if trainer is not None:
-                self.batches = sample(trainer.train_dataset, trainer._train_batch_size, make_loader)
+                self.drawn = draw(trainer.train_dataset, trainer._train_batch_size, make_loader)
+                self.batches = choose(self.drawn)
             fact.batches, copies = len(self.batches), list(map(Copy, self.batches))
             self.model.register_forward_pre_hook(lambda *_: calls.append(None))
             for each in copies:
