@@ -79,7 +79,7 @@ def trained(build):
     return trainer.model.eval()
 
 
-def goes_on(model, prompt=(START, *count(12, 13)), tokens=7):
+def goes_on(model, prompt=(START, ZERO + 12, ZERO + 13), tokens=7):
     """The most likely tokens after the prompt. A sound model gives `count(14)` and the end token."""
     ids = list(prompt)
     for _ in range(tokens):

@@ -101,7 +101,9 @@ class _Gate:
         checking.announce(call, journal)
         # On the way to the resume, the earlier calls are shortened again, and their facts are known.
         own = journal if task.mode == "rehearse" else Journal()
-        self._rehearsal = self._rehearsal or Rehearsal(own, Path(task.folder, task.mode), task.seconds, task.show)
+        self._rehearsal = self._rehearsal or Rehearsal(
+            own, Path(task.folder, task.mode), task.seconds, task.show
+        )
         self._own_saves.close()
         result = self._train(call) if call.name == "train" else self._rehearsal.evaluate(call)
         if task.mode == "rehearse" and self._rehearsal.reloading:

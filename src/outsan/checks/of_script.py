@@ -57,7 +57,12 @@ def _run(command: list[str], options: Options) -> Process:
     """The first run of the command. Its journals gain the facts of a second one, which resumes."""
     with TemporaryDirectory(prefix="outsan-") as folder:
         task = Task(
-            "rehearse" if options.rehearse else "check", folder, options.tiny, options.seconds, options.ranks, options.show
+            "rehearse" if options.rehearse else "check",
+            folder,
+            options.tiny,
+            options.seconds,
+            options.ranks,
+            options.show,
         )
         first = Process(command, task, options.allowed_programs, options.on_stage)
         for journal in first.journals:

@@ -1,6 +1,17 @@
 """Rules turn facts into findings. They run nothing. Each module holds one family of codes."""
 
-from outsan.checks.rules import data, metrics, outputs, ranks, running, saving, script, tokens, training, weights
+from outsan.checks.rules import (
+    data,
+    metrics,
+    outputs,
+    ranks,
+    running,
+    saving,
+    script,
+    tokens,
+    training,
+    weights,
+)
 from outsan.checks.rules.rule import Rule
 
 # In the order of a report.

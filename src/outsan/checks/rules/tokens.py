@@ -170,7 +170,7 @@ def truncated_targets(fact: Examples, journal: Journal) -> Iterator[Finding]:
 
 
 def _cut(fact: Examples) -> tuple[list[Example], bool]:
-    """The examples that a limit has ended, and whether that is certain. Blocks of text have one length too."""
+    """The examples that a limit has ended, and whether that is certain. Blocks have one length too."""
     longest = max(each.length for each in fact.examples)
     full = [each for each in fact.examples if each.length == longest]
     cut = [each for each in full if not (each.closed and each.counted)]
