@@ -1,5 +1,5 @@
 name: outsan check
-description: Find in a minute what would crash a transformers training run hours in
+description: Find in a minute what would crash a transformers training run, or spoil its model
 branding:
   icon: check-circle
   color: green
@@ -10,7 +10,10 @@ inputs:
     default: check
   target:
     description: A training script. For check and matrix, also a model type, a model's folder or a Hub id
-    required: true
+    default: ""
+  run:
+    description: For check and rehearse, in place of target, the command that starts the job. No shell reads it
+    default: ""
   arguments:
     description: The script's arguments, one per line. No shell reads them
     default: ""
@@ -25,6 +28,12 @@ inputs:
     default: "false"
   seconds:
     description: For rehearse, the most time for reading data and confirming failures
+    default: ""
+  ranks:
+    description: For rehearse, the number of processes
+    default: ""
+  allow-program:
+    description: For check and rehearse, programs that the script may run, one per line
     default: ""
   transformers:
     description: For matrix, the versions to compare, separated by spaces or lines
@@ -51,11 +60,14 @@ runs:
       env:
         OUTSAN_COMMAND: ${{ inputs.command }}
         OUTSAN_TARGET: ${{ inputs.target }}
+        OUTSAN_RUN: ${{ inputs.run }}
         OUTSAN_ARGUMENTS: ${{ inputs.arguments }}
         OUTSAN_TINY: ${{ inputs.tiny }}
         OUTSAN_IGNORE: ${{ inputs.ignore }}
         OUTSAN_STRICT: ${{ inputs.strict }}
         OUTSAN_SECONDS: ${{ inputs.seconds }}
+        OUTSAN_RANKS: ${{ inputs.ranks }}
+        OUTSAN_ALLOW_PROGRAM: ${{ inputs.allow-program }}
         OUTSAN_TRANSFORMERS: ${{ inputs.transformers }}
         OUTSAN_PACKAGES: ${{ inputs.packages }}
         OUTSAN_BISECT: ${{ inputs.bisect }}
@@ -66,13 +78,19 @@ runs:
           check | rehearse | matrix) ;;
           *) echo "::error::The input command must be check, rehearse or matrix." && exit 2 ;;
         esac
+        if [[ "${OUTSAN_TARGET:+given}" == "${OUTSAN_RUN:+given}" ]]; then
+          echo "::error::Give either the input target or the input run." && exit 2
+        fi
         # Python joins the path itself, since its separator is ";" on Windows, where bash's is still ":".
-        start='import os, runpy, sys
+        # It also splits the command into words, as a shell would, but expands nothing.
+        start='import os, re, runpy, shlex, sys
+        at = sys.argv.index("--") + 1
+        sys.argv[at:at] = shlex.split(re.sub(r"\\\r?\n", "", os.environ["OUTSAN_RUN"]))
         source = os.path.join(os.environ["GITHUB_ACTION_PATH"], "src")
         sys.path.insert(0, source)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [source, os.environ.get("PYTHONPATH")]))
         runpy.run_module("outsan", run_name="__main__", alter_sys=True)'
-        command=("$OUTSAN_PYTHON" -c "$start" "$OUTSAN_COMMAND" "$OUTSAN_TARGET" --format=github)
+        command=("$OUTSAN_PYTHON" -c "$start" "$OUTSAN_COMMAND" ${OUTSAN_TARGET:+"$OUTSAN_TARGET"} --format=github)
         switch() {
           case "$2" in
             true) command+=("--$1") ;;
@@ -96,6 +114,8 @@ runs:
         for code in $OUTSAN_IGNORE; do command+=("--ignore=$code"); done
         for version in $OUTSAN_TRANSFORMERS; do command+=("--transformers=$version"); done
         each_line --seconds= "$OUTSAN_SECONDS"
+        each_line --ranks= "$OUTSAN_RANKS"
+        each_line --allow-program= "$OUTSAN_ALLOW_PROGRAM"
         each_line --with= "$OUTSAN_PACKAGES"
         command+=(--)
         each_line "" "$OUTSAN_ARGUMENTS"

@@ -1,6 +1,6 @@
 """Run your own project's tests on several releases of transformers.
 
-nox needs outsan beside it, but not torch: `pip install --no-deps outsan`.
+nox needs outsan beside it, but not torch. In a clone of outsan, run `pip install --no-deps .`
 """
 
 import nox

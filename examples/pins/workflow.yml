@@ -9,7 +9,11 @@ jobs:
       releases: ${{ steps.list.outputs.releases }}
     steps:
       - uses: actions/checkout@v5
-      - run: pip install --no-deps outsan
+      - uses: actions/checkout@v5
+        with:
+          repository: OWNER/outsan # The account that hosts outsan.
+          path: outsan
+      - run: pip install --no-deps ./outsan
       - id: list
         run: python github_matrix.py >> "$GITHUB_OUTPUT"
 

@@ -56,6 +56,7 @@ def test_json():
         "tried": ["forward", "backward", "evaluate"],
         "notes": ["Read 3 rows."],
         "overwrites": [],
+        "examples": [],
     }
 
 

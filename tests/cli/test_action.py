@@ -33,11 +33,11 @@ def action(script):
 
 def test_inputs_reach_the_script_as_typed(script, action):
     arguments = ["--name", "two words", "$(touch expanded); *", '"']
-    name = script("import json, sys; open('seen', 'w').write(json.dumps(sys.argv[1:]))", preamble="")
+    name = script("import json, sys; print(json.dumps(sys.argv[1:]))", preamble="")
     done = action(
         target=name, arguments="\n".join(arguments) + "\n", ignore="ddp-buffer\neval-memory", strict="true"
     )
-    assert json.loads(Path("seen").read_text()) == arguments
+    assert json.loads(done.stderr.splitlines()[0]) == arguments
     assert not Path("expanded").exists()
     assert done.returncode == 2  # The script makes no trainer.
 
@@ -63,15 +63,36 @@ def test_inputs_reach_the_script_as_typed(script, action):
     ],
 )
 def test_each_command_gets_its_options(tmp_path, action, inputs, expected):
+    arguments, path = json.loads(action(echo(tmp_path), target="train.py", **inputs).stdout)
+    assert arguments == [inputs["command"], "train.py", "--format=github", *expected, "--"]
+    assert path == os.pathsep.join([str(tmp_path / "checkout" / "src"), os.environ["PYTHONPATH"]])
+
+
+def test_a_command_line_and_ranks(tmp_path, action):
+    line = 'torchrun --nproc-per-node 8 \\\r\n  train.py --name "two $(words)"\n'
+    inputs = {"command": "rehearse", "run": line, "ranks": "3", "allow-program": "git\nffmpeg"}
+    arguments, _ = json.loads(action(echo(tmp_path), arguments="--last", **inputs).stdout)
+    assert arguments == [
+        *["rehearse", "--format=github", "--ranks=3", "--allow-program=git", "--allow-program=ffmpeg", "--"],
+        *["torchrun", "--nproc-per-node", "8", "train.py", "--name", "two $(words)", "--last"],
+    ]
+
+
+@pytest.mark.parametrize("inputs", [{}, {"target": "train.py", "run": "python train.py"}])
+def test_either_a_target_or_a_command_line(action, inputs):
+    done = action(**inputs)
+    assert (done.returncode, done.stdout[:20]) == (2, "::error::Give either")
+
+
+def echo(tmp_path):
+    """A checkout whose command prints what it gets."""
     package = tmp_path / "checkout" / "src" / "outsan"
     package.mkdir(parents=True)
     (package / "__init__.py").touch()
     (package / "__main__.py").write_text(
         "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['PYTHONPATH']]))"
     )
-    arguments, path = json.loads(action(tmp_path / "checkout", target="train.py", **inputs).stdout)
-    assert arguments == [inputs["command"], "train.py", "--format=github", *expected, "--"]
-    assert path == os.pathsep.join([str(package.parent), os.environ["PYTHONPATH"]])
+    return tmp_path / "checkout"
 
 
 def test_an_unknown_command(action):

@@ -369,6 +369,6 @@ def test_in_a_process_of_its_own(rehearse, script):
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith(
         "0 errors, 0 warnings, 0 skipped checks\n\n"
-        "Not tried: best-model, ranks. `outsan rehearse --ranks 2` tries several.\n"
+        "Not tried: best-model, ranks. `outsan rehearse --ranks 2` tries several ranks.\n"
     )
     assert "Landlock" in done.stdout

@@ -2,10 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
-from outsan.checks.report import LEGEND, Finding, Report, not_tried, on_ranks, printable, shown
+from outsan.checks.report import (
+    LEGEND,
+    Finding,
+    Report,
+    counts,
+    left_out,
+    not_tried,
+    on_ranks,
+    printable,
+    shown,
+)
 
 
 def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
@@ -42,8 +53,36 @@ def github(report: Report) -> str:
         command("notice", printable(reason), title=f"outsan skipped {code}")
         for code, reason in report.skipped.items()
     ]
-    notes = [inert(f"note: {printable(note)}") for note in report.notes]
+    notes = map(inert, left_out(report)[1])
     return "\n".join([*map(inert, shown(report)), *commands, *notes, not_tried(report)])
+
+
+def markdown(title: str, report: Report) -> str:
+    """The summary of a GitHub job."""
+    parts = [f"## {title}: {counts(report)}"]
+    for each in report.findings:
+        place = [
+            f"at {each.path}" * bool(each.path),
+            on_ranks(each),
+            f"in {each.file}:{each.line}" * bool(each.file),
+        ]
+        parts.append(f"### {each.severity} `{each.code}`")
+        parts += [_as_text(" ".join(filter(None, map(str.strip, place)))), _as_text(each.message)]
+        parts += [fenced(each.example) * bool(each.example), fenced(each.fix, "python")]
+    skipped, notes = left_out(report)
+    if details := "\n".join([*shown(report), *skipped, *notes]):
+        parts.append(f"<details><summary>Notes</summary>\n\n{fenced(details)}\n\n</details>")
+    return "\n\n".join(filter(None, [*parts, not_tried(report)]))
+
+
+def fenced(text: str, language: str = "text") -> str:
+    """A block of Markdown that nothing in `text` can end."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "\n".join([fence + language, *map(printable, text.split("\n")), fence])
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", printable(text).strip())
 
 
 def inert(text: str) -> str:

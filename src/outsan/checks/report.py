@@ -100,24 +100,30 @@ class Report:
         return json.dumps(document, indent=2)
 
     def __str__(self) -> str:
-        errors = sum(finding.severity == "error" for finding in self.findings)
-        counts = {"error": errors, "warning": len(self.findings) - errors, "skipped check": len(self.skipped)}
-        reasons = {
-            reason: [code for code in self.skipped if self.skipped[code] == reason]
-            for reason in self.skipped.values()
-        }
         paragraphs = [
-            *shown(self),
             *map(_paragraph, self.findings),
             "\n".join(map(printable, self._tree.splitlines())),
-            "\n".join(
-                f"skipped {', '.join(codes)}: {printable(reason)}" for reason, codes in reasons.items()
-            ),
-            "\n".join(f"note: {printable(note)}" for note in self.notes),
-            ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()),
+            *shown(self),
+            *map("\n".join, left_out(self)),
+            counts(self),
             not_tried(self),
         ]
         return "\n\n".join(filter(None, paragraphs))
+
+
+def counts(report: Report) -> str:
+    errors = sum(finding.severity == "error" for finding in report.findings)
+    found = {"error": errors, "warning": len(report.findings) - errors, "skipped check": len(report.skipped)}
+    return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in found.items())
+
+
+def left_out(report: Report) -> tuple[list[str], list[str]]:
+    """The lines for the skipped checks, and those for the notes."""
+    codes: dict[str, list[str]] = {}
+    for code, reason in report.skipped.items():
+        codes.setdefault(reason, []).append(code)
+    skipped = [f"skipped {', '.join(each)}: {printable(reason)}" for reason, each in codes.items()]
+    return skipped, [f"note: {printable(note)}" for note in report.notes]
 
 
 def not_tried(report: Report) -> str:
@@ -128,9 +134,8 @@ def not_tried(report: Report) -> str:
     rehearsed = {"data", "optimizer", "save"}.intersection(report.tried)
     if not rehearsed:
         return f"Not tried: {left}. `outsan rehearse` tries every stage of the run."
-    return f"Not tried: {left}." + " `outsan rehearse --ranks 2` tries several." * (
-        "ranks" not in report.tried
-    )
+    advice = "" if "ranks" in report.tried else " `outsan rehearse --ranks 2` tries several ranks."
+    return f"Not tried: {left}.{advice}"
 
 
 def on_ranks(finding: Finding) -> str:

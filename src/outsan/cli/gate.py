@@ -21,10 +21,12 @@ from outsan.checks.failure import relative
 from outsan.checks.of_script import Options, try_command
 from outsan.checks.report import Finding, Report, coloured, printable
 from outsan.checks.rules import CHECK_CODES, CODES, REHEARSAL_CODES
+from outsan.cli import settings
 from outsan.errors import OutsanError
 from outsan.scripts import commands
 
 CLEAN, FOUND, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
+_SECONDS = 120
 
 
 def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -49,10 +51,9 @@ def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> 
     rehearse.add_argument(
         "--seconds",
         type=float,
-        default=120,
         metavar="N",
         help="the most time for reading data and confirming failures, and again for what follows the "
-        "first training; default: %(default)s",
+        f"first training; default: {_SECONDS}",
     )
     rehearse.add_argument(
         "--ranks",
@@ -72,22 +73,18 @@ def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> 
             f"%(prog)s [options] {target} [-- script arguments]\n       %(prog)s [options] -- COMMAND..."
         )
         parser.epilog = (
+            "[tool.outsan] in pyproject.toml sets defaults. "
             "Exit status: 0 clean, 1 findings, 2 a wrong call or a target that could not be loaded."
         )
-        parser.set_defaults(execute=_execute, parser=parser)
+        parser.set_defaults(execute=_execute, parser=parser, seconds=None, ranks=None, show=0)
         _add_options(parser.add_argument)
 
 
 def _add_options(add: Callable[..., object]) -> None:
-    add("--tiny", action="store_true", help="run on a CPU, with tiny random twins of the script's models")
-    add("--strict", action="store_true", help="fail on warnings too")
-    add(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="CODE",
-        help=f"leave out a code; may be repeated: {', '.join(CODES)}",
-    )
+    switch = argparse.BooleanOptionalAction
+    add("--tiny", action=switch, help="run on a CPU, with tiny random twins of the script's models")
+    add("--strict", action=switch, help="fail on warnings too")
+    add("--ignore", action="append", default=[], metavar="CODE", help="leave out a code; may be repeated")
     add(
         "--allow-program",
         action="append",
@@ -95,7 +92,12 @@ def _add_options(add: Callable[..., object]) -> None:
         metavar="NAME",
         help="let the script run this program, which is not confined; may be repeated",
     )
-    add("--format", choices=("text", "json", "junit", "github"), default="text", help="default: %(default)s")
+    add(
+        "--format",
+        choices=("text", "json", "junit", "github"),
+        default="text",
+        help="github makes annotations and the job's summary; default: %(default)s",
+    )
     add("--verbose", action="store_true", help="print the traceback of each failure to stderr")
     add(
         "--trust-remote-code", action="store_true", help="let a model's own code run; a script decides itself"
@@ -104,13 +106,11 @@ def _add_options(add: Callable[..., object]) -> None:
 
 def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     if unknown := [code for code in options.ignore if code not in CODES]:
-        _refuse(options, f"--ignore {unknown[0]!r} is no code; choose from {', '.join(CODES)}")
-    if not getattr(options, "seconds", 0) >= 0:
-        _refuse(options, "--seconds must be 0 or more")
-    if getattr(options, "ranks", None) is not None and options.ranks < 1:
-        _refuse(options, "--ranks must be 1 or more")
-    if getattr(options, "show", 0) < 0:
-        _refuse(options, "--show must be 0 or more")
+        _refuse(options, f"--ignore {unknown[0]!r} is no code. {settings.nearest(unknown[0], CODES)}")
+    for name, least in (("seconds", 0), ("ranks", 1), ("show", 0)):
+        if (value := getattr(options, name)) is not None and not value >= least:
+            _refuse(options, f"--{name} must be {least} or more")
+    notes = _take_settings(options)
     make = _maker(options, passed_on)
     try:
         report = make()
@@ -123,7 +123,22 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
         print(formats.inert(f"outsan: {printable(message)}"), file=sys.stderr)
         _print_failure(options, message)
         return UNUSABLE
-    return _print(options, report)
+    return _print(options, dataclasses.replace(report, notes=(*report.notes, *notes)))
+
+
+def _take_settings(options: argparse.Namespace) -> list[str]:
+    """Fill in what the command line leaves open, and return the note that says so, if any."""
+    try:
+        found = settings.read(Path.cwd())
+    except OutsanError as error:
+        _refuse(options, str(error))
+    taken = []
+    for key, value in found.items():
+        given = getattr(options, name := key.replace("-", "_"))
+        if given is None or isinstance(given, list):
+            setattr(options, name, value + given if given else value)
+            taken.append(f"{key} = {json.dumps(value)}")
+    return [f"pyproject.toml sets {', '.join(taken)}."] if taken else []
 
 
 def _maker(options: argparse.Namespace, passed_on: list[str]) -> Callable[[], Report]:
@@ -142,11 +157,14 @@ def _maker(options: argparse.Namespace, passed_on: list[str]) -> Callable[[], Re
         _refuse(options, f"arguments after -- are for a script, and {target!r} is not a file")
     else:
         return partial(_check_twin, target, options.trust_remote_code)
-    seconds, ranks, show = (options.seconds, options.ranks, options.show) if rehearse else (0, None, 0)
+    seconds = _SECONDS if options.seconds is None else options.seconds
+    ranks = options.ranks if rehearse else None
     return partial(
         try_command,
         command,
-        Options(rehearse, options.tiny, seconds, options.allow_program, _show_stage, ranks, show),
+        Options(
+            rehearse, bool(options.tiny), seconds, options.allow_program, _show_stage, ranks, options.show
+        ),
     )
 
 
@@ -196,6 +214,7 @@ def _print(options: argparse.Namespace, report: Report) -> int:
         )
     elif options.format == "github":
         write(formats.github(report))
+        summarize(formats.markdown(f"outsan {options.command}", report))
     elif options.format == "json":
         write(report.to_json())
     else:
@@ -215,6 +234,13 @@ def _refuse(options: argparse.Namespace, message: str) -> NoReturn:
 def _print_failure(options: argparse.Namespace, message: str) -> None:
     if options.format == "json":
         write(json.dumps(json.loads(Report((), {}).to_json()) | {"ok": False, "error": message}, indent=2))
+
+
+def summarize(markdown: str) -> None:
+    """Add to the summary of the GitHub job, if this is one."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with Path(path).open("a", encoding="utf-8") as file:
+            print(markdown, end="\n\n", file=file)
 
 
 def write(text: str) -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from outsan.checks.formats import inert
+from outsan.checks.formats import fenced, inert
 from outsan.cli import gate
 from outsan.errors import OutsanError
 from outsan.versions.environments import find_uv
@@ -139,4 +139,6 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     finally:
         signal.signal(signal.SIGTERM, handler)
     gate.write(FORMATS[options.format](matrix))
+    if options.format == "github":
+        gate.summarize(f"## outsan matrix\n\n{fenced(FORMATS['text'](matrix))}")
     return matrix.status

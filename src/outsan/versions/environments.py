@@ -37,7 +37,7 @@ def find_uv() -> str:
     """The uv beside this interpreter, or else the one on the PATH."""
     found = shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv")
     if found is None:
-        raise BuildError("uv builds the environments, and is missing. Run: pip install 'outsan[matrix]'")
+        raise BuildError("uv builds the environments, and is missing. Run: pip install uv")
     return found
 
 
