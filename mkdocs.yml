@@ -2,29 +2,20 @@ site_name: outsan
 theme: readthedocs
 nav:
   - index.md
-  - outputs.md
-  - caches.md
-  - trainer.md
-  - predictions.md
-  - collecting.md
-  - gate.md
-  - rehearse.md
-  - findings.md
-  - matrix.md
-  - drift.md
-  - libraries.md
-  - testing.md
-  - support.md
-  - performance.md
-  - formats.md
-  - api.md
-  - compatibility.md
+  - errors.md
+  - Guides: [evaluate.md, predictions.md, gate.md, versions.md, libraries.md]
+  - Interface: [api.md, command.md, formats.md, compatibility.md]
+  - Outputs and evaluation: [outputs.md, caches.md, trainer.md, collecting.md, testing.md]
+  - The gate: [findings.md, stages.md, confinement.md, matrix.md]
+  - Measurements: [performance.md, support.md, drift.md, architectures.md]
+markdown_extensions: [pymdownx.superfences]
 validation:
   omitted_files: warn
   anchors: warn
   unrecognized_links: warn
 plugins:
   - search
+  - markdown-exec
   - mkdocstrings:
       handlers:
         python:

@@ -68,7 +68,7 @@ def package(session):
 def docs(session):
     """Build the manual as a site, in site/. A warning fails it."""
     session.install("-q", "--group", "docs")
-    session.run("mkdocs", "build", "--strict")
+    session.run("mkdocs", "build", "--strict", env={"PYTHONPATH": "src", "COLUMNS": "100"})
 
 
 @nox.session
