@@ -2,7 +2,7 @@
 
 import nox
 
-from matrix import results, support
+from matrix import results, soundness_page, support
 from matrix.cells import ROOT, install, read_cells
 from outsan.versions import pins
 from outsan.versions import releases as table
@@ -67,6 +67,17 @@ def drift(session):
     """Compare every architecture between neighbouring versions, and write docs/drift.md."""
     install(session, CELLS["newest"].torch, "uv", "packaging")
     session.run("python", "-m", "matrix.drift", *session.posargs, "--versions", *VERSIONS)
+
+
+@nox.session(name="soundness")
+def measure_soundness(session):
+    """Save, resume and pack every architecture on two versions, and write docs/architectures.md."""
+    cells = [CELLS["4.57"], CELLS["newest"]]
+    for cell in cells:
+        enter(session, cell, "--exact")
+        session.run("python", "-m", "matrix.soundness", *session.posargs)
+    runs = [results.load(f"soundness-{cell.transformers}") for cell in cells]
+    (ROOT / "docs" / "architectures.md").write_text(soundness_page.page(runs))
 
 
 @nox.session(reuse_venv=False)

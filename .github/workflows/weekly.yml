@@ -24,7 +24,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [tests, matrix(4.47), integrations, package]
+        session: [tests, matrix(4.47), integrations, sharding, package]
     uses: ./.github/workflows/nox.yml
     with:
       session: ${{ matrix.session }}
@@ -35,7 +35,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [drift, cache_crossing]
+        session: [drift, soundness, cache_crossing]
     uses: ./.github/workflows/nox.yml
     with:
       session: ${{ matrix.session }}

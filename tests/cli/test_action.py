@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.manual import README, blocks
+
 pytestmark = pytest.mark.newest
 ROOT = Path(__file__).parents[2]
 
@@ -66,6 +68,15 @@ def test_each_command_gets_its_options(tmp_path, action, inputs, expected):
     arguments, path = json.loads(action(echo(tmp_path), target="train.py", **inputs).stdout)
     assert arguments == [inputs["command"], "train.py", "--format=github", *expected, "--"]
     assert path == os.pathsep.join([str(tmp_path / "checkout" / "src"), os.environ["PYTHONPATH"]])
+
+
+@pytest.mark.slow
+def test_the_step_of_the_manual(action):
+    Path("train.py").write_text(next(block.text for block in blocks(README) if block.file))
+    (steps,) = (block.text for block in blocks(ROOT / "docs" / "gate.md") if block.language == "yaml")
+    done = action(**yaml.load(steps, yaml.BaseLoader)[-1]["with"])
+    assert done.returncode == 1
+    assert "::error file=train.py,line=10," in done.stdout
 
 
 def test_a_command_line_and_ranks(tmp_path, action):

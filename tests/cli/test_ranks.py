@@ -15,8 +15,8 @@ pytestmark = pytest.mark.newest
 # With every field empty or sound, this is the script after each printed fix.
 SCRIPT = """
 class Own(transformers.Trainer):
-    def compute_loss(self, model, inputs, return_outputs=False, **_):
-        outputs = ({called})(**inputs)
+    def compute_loss(self, model, inputs, return_outputs=False, **counts):
+        outputs = ({called})(**inputs, **counts)
         assert {read}.vocab_size
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 class Evaluate(transformers.TrainerCallback):
@@ -54,7 +54,7 @@ def assert_cleared(folder):
 @pytest.mark.parametrize(
     ("fault", "line", "error", "evidence"),
     [
-        ("unused weight", 17, "Expected to have finished reduction", "no gradient: spare.bias, spare.weight"),
+        ("unused weight", 5, "Expected to have finished reduction", "no gradient: spare.bias, spare.weight"),
         pytest.param("through the wrapper", 6, "no attribute 'config'", "'config'", marks=pytest.mark.slow),
     ],
 )

@@ -5,13 +5,8 @@ import socket
 
 import pytest
 
+from tests.manual import README, blocks
 from tests.package.environments import ROOT, Environment
-
-README = (ROOT / "README.md").read_text(encoding="utf-8")
-BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```$", README, re.MULTILINE | re.DOTALL)
-# This block runs the whole test suite, so .ci/run runs it instead.
-TEST_COMMAND = "pip install nox uv && nox -s tests\n"
-SHELL_BLOCKS = [code for language, code in BLOCKS if language == "sh" and code != TEST_COMMAND]
 
 WITHOUT_TRANSFORMERS = """
 import importlib.util, pathlib, sys, torch, outsan
@@ -62,28 +57,10 @@ def test_the_core_needs_only_torch(install, source):
     assert "check" in install(source).run("outsan", "--help").stdout
 
 
-def test_no_block_of_the_readme_is_left_out():
-    assert {language for language, _ in BLOCKS} == {"python", "sh"}
-    assert ("sh", TEST_COMMAND) in BLOCKS
-
-
-def test_the_python_blocks_of_the_readme(user):
-    code = "\n".join(code for language, code in BLOCKS if language == "python")
-    done = user.run("python", "-c", code)
+def test_the_quickstart(user):
+    done = user.run("python", ROOT / "examples" / "quickstart.py")
     assert done.stderr == ""
-    shown = re.findall(r"print\(.*\)  # (.*)", code)
-    assert shown
-    assert all(text in done.stdout for text in shown), done.stdout
-
-
-@pytest.mark.parametrize("block", SHELL_BLOCKS, ids=lambda block: block.split()[-1])
-def test_a_shell_block_of_the_readme(user, clone, block):
-    # pip only resolves here. Otherwise it would replace the outsan that is being tested.
-    dry_run = 'pip() { command pip "$@" --dry-run --quiet; }\n'
-    done = user.run("sh", "-ec", dry_run + block, cwd=clone)
-    assert done.stderr == ""
-    if "quickstart" in block:
-        assert_the_quickstart_succeeded(done.stdout)
+    assert_the_quickstart_succeeded(done.stdout)
 
 
 def test_every_subcommand_accepts_a_working_script(user):
@@ -96,7 +73,8 @@ def test_every_subcommand_accepts_a_working_script(user):
 
 @pytest.mark.slow
 def test_the_readmes_installation_with_pip(tmp_path, clone):
-    done = Environment(tmp_path, "pip").run("sh", "-ec", SHELL_BLOCKS[0], cwd=clone)
+    line = next(block.text for block in blocks(README) if block.language == "sh")
+    done = Environment(tmp_path, "pip").run("sh", "-ec", f"{line}python examples/quickstart.py", cwd=clone)
     assert_the_quickstart_succeeded(done.stdout)
 
 
@@ -133,23 +111,3 @@ def test_the_example_for_accelerate_launch(install):
         "accelerate", *launch.split(), ROOT / "examples/accelerate_loop.py"
     )
     assert "2 ranks gave logits of shape [5, 7, 32]" in done.stdout
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "command",
-    re.findall(
-        r"^\$ (.*outsan (?:check|run) .*)", (ROOT / "docs/gate.md").read_text(encoding="utf-8"), re.MULTILINE
-    ),
-)
-def test_a_command_of_the_manual(install, tmp_path, command):
-    # The quickstart's first trainer fails, unless the command has patched it.
-    (tmp_path / "train.py").write_text((ROOT / "examples" / "quickstart.py").read_text())
-    command = command.replace("torchrun", "python -m torch.distributed.run --master-addr 127.0.0.1")
-    checks = "outsan check" in command
-    printed = install("wheel", "trainer").run("sh", "-c", command, cwd=tmp_path, status=int(checks)).stdout
-    if checks:
-        assert "error unsupported-output at past_key_values" in printed
-    else:
-        assert "TypeError" not in printed
-        assert "% of next numbers" in printed.split("After outsan.patch")[0]

@@ -107,8 +107,12 @@ def _without_false_alarms(journal: Journal) -> Journal:
     return kept
 
 
-def _replicas(journals: Sequence[Journal]) -> Iterator[Replicas]:
+def _replicas(journals: Sequence[Journal]) -> Iterator[Replicas | Missing]:
     """For each step that all ranks have taken, their weights after it, and those of rank 0 before."""
+    if any(fact.part == "step" for journal in journals for fact in journal.of(Raised)):
+        # DDP averages nothing in the step before it complains of an unused weight.
+        yield Missing(Replicas, "a training step fails")
+        return
     steps = list(zip(*(journal.of(Replica) for journal in journals), strict=False))
     for before, after in pairwise(steps):
         if {replica.step for replica in after} == {before[0].step + 1}:
