@@ -6,6 +6,7 @@ import importlib
 import torch
 
 PARTS = ["sanitize", "collect", "predict", "gather", "predictions"]
+PARTS += ["check", "rehearse", "confinement", "ranks", "matrix"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,16 +1,22 @@
-"""The cost of `outsan.check` in training steps of pretrained distilgpt2, for a small and a vast dataset."""
+"""What `check`, and a rehearsal's search for a wrong model, cost in training steps of pretrained distilgpt2."""
 
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
 
 import torch
 import transformers
 
 import outsan
+from benchmarks.measuring import alone, duration, heading, peak_resident, row, verdict
 
 TARGET_STEPS = 10
 TIMED_STEPS = 5
+# The stages that look for a wrong model, as the rehearsal names them.
+WRONG_MODEL = ("tokens", "Reloading", "Updates")
 
 
 class Tokens(torch.utils.data.Dataset):
@@ -41,45 +47,55 @@ class Clock(transformers.TrainerCallback):
         self.times.append(time.process_time())
 
 
-def main():
+def build(folder, size=100):
+    args = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
+        max_steps=TIMED_STEPS + 1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    data = {"train_dataset": Tokens(size), "eval_dataset": Tokens(size), "data_collator": collate}
+    return transformers.Trainer(model, args, **data, compute_metrics=lambda prediction: {})
 
-    def trainer_on(size, folder):
-        args = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=4,
-            per_device_eval_batch_size=4,
-            max_steps=TIMED_STEPS + 1,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-        )
-        data = {"train_dataset": Tokens(size), "eval_dataset": Tokens(size), "data_collator": collate}
-        return transformers.Trainer(model, args, **data, compute_metrics=lambda prediction: {})
 
-    seconds = {}
+def seconds_for(attempt):
+    start = time.process_time()
+    if (report := attempt()).skipped:
+        sys.exit(f"Not every check ran:\n{report}")
+    return time.process_time() - start
+
+
+def rehearsal(left_out):
+    """The seconds and the peak memory of a rehearsal without some stages."""
+    torch.set_num_threads(1)
+    reports = []
+    with ExitStack() as stack:
+        for name in left_out:
+            stack.enter_context(mock.patch(f"outsan.checks.rehearsal.{name}"))
+        start = time.process_time()
+        peak = peak_resident(lambda: reports.append(outsan.rehearse(build)))
+    reports[0].raise_if_failed()
+    return time.process_time() - start, peak
+
+
+def main():
     with tempfile.TemporaryDirectory() as folder:
         # The checks go first, so that they pay for every import and cold cache.
-        for size in (100, 100_000_000):
-            trainer = trainer_on(size, folder)
-            start = time.process_time()
-            report = outsan.check(trainer)
-            seconds[size] = time.process_time() - start
-            if report.skipped:
-                sys.exit(f"Not every check ran:\n{report}")
-        trainer, clock = trainer_on(100, folder), Clock()
+        checks = {size: seconds_for(partial(outsan.check, build(folder, size))) for size in (100, 10**8)}
+        trainer, clock = build(folder), Clock()
         trainer.add_callback(clock)
         trainer.train()
     # The first step, which allocates the optimizer's state, is left out.
     step = (clock.times[-1] - clock.times[0]) / TIMED_STEPS
+    (whole, peak), (less, lower_peak) = alone(rehearsal, ()), alone(rehearsal, WRONG_MODEL)
 
-    print(f"transformers {transformers.__version__}, torch {torch.__version__}")
-    print(f"threads: {torch.get_num_threads()}")
-    print(f"one training step: {step:.2f} s")
-    for size, cost in seconds.items():
-        print(f"check, {size:>11,} examples: {cost:.2f} s = {cost / step:.1f} steps (target {TARGET_STEPS})")
-    return int(max(seconds.values()) > TARGET_STEPS * step)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    heading(f"In training steps of {duration(step)}", ("work", "cost", "target"))
+    costs = {f"`check`, with {size:,} examples": seconds for size, seconds in checks.items()}
+    for work, seconds in (costs | {"looking for a wrong model": whole - less}).items():
+        row(work, f"{seconds / step:.1f} steps", verdict(TARGET_STEPS, seconds <= TARGET_STEPS * step))
+    copies = (peak - lower_peak) / sum(weight.nbytes for weight in trainer.model.parameters())
+    row("what that adds to the peak of memory", f"{copies:.2f} models", verdict(1, copies <= 1))

@@ -121,7 +121,7 @@ def main(plot_to=None):
     report("the same", {way: times[1_000][way] for way in ("outsan", "torchmetrics")}, "torchmetrics", 0.95)
     report("4,000 batches of 16 KiB", times[4_000], "stock flushed every 32", 2)
     growth = times[10_000]["outsan"] / times[1_000]["outsan"]
-    row("10,000 batches over 1,000", f"{growth:.1f} times", "", verdict("about 10, at most 15", growth <= 15))
+    row("10,000 batches over 1,000", f"{growth:.1f} times", "", verdict("at most 12", growth <= 12))
 
     heading("Memory", ("work", "outsan", "peers", "target"))
     for ragged in (False, True):

@@ -41,12 +41,12 @@ pkgutil.resolve_name(function)(argument)
 """
 
 
-def rehearse(folder):
+def rehearse(folder, *options, ok=True):
     os.chdir(folder)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        cli.main(["rehearse", "--format=json", "train.py"])
+        cli.main(["rehearse", "--format=json", *options, "train.py"])
     report = json.loads(output.getvalue())
-    if not (report["ok"] and "resume" in report["tried"]):
+    if ok and not (report["ok"] and "resume" in report["tried"]):
         sys.exit(f"Not every stage passed:\n{output.getvalue()}")
     return report
 
@@ -103,7 +103,3 @@ def main():
         f"{seconds:.1f} s, and {max(scratch_sizes) / MIB:.1f} MiB of scratch",
         verdict(f"{TARGET_SECONDS} s", seconds <= TARGET_SECONDS),
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -67,7 +67,3 @@ def main():
             ratios = f"{wall / check_wall:.2f} ({cpu / check_cpu:.2f})"
             met = verdict(f"at most {TARGET}", wall / check_wall <= TARGET)
             row(name, duration(wall), duration(check_wall), ratios, met)
-
-
-if __name__ == "__main__":
-    main()

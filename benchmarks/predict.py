@@ -55,9 +55,12 @@ def main():
     report("a model that costs almost nothing, reduced", race(contestants(data, argmax), rounds=15))
 
     trainer = distilgpt2(16)
-    losses = {"outsan": lambda: outsan.patch(trainer, loss="exact").evaluate()}
-    losses["stock"] = lambda: outsan.unpatch(trainer).evaluate()
-    report("`evaluate` of distilgpt2, with the exact loss", race(losses, rounds=8), "stock", 0.91)
+    losses = {
+        "outsan": lambda: outsan.patch(trainer).evaluate(),
+        'loss="stock"': lambda: outsan.patch(trainer, loss="stock").evaluate(),
+        "stock": lambda: outsan.unpatch(trainer).evaluate(),
+    }
+    report("`evaluate` of distilgpt2", race(losses, rounds=8), 'loss="stock"', 0.952)
     try:
         for size in (2, 3):
             share = max(run_on_ranks(size, share_held_in_the_loop, timeout=600))

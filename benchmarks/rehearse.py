@@ -15,6 +15,8 @@ import numpy as np
 import pyarrow as pa
 import transformers
 
+from benchmarks.measuring import alone, duration, heading, row, verdict
+
 TARGET_STEPS, TARGET_STARTS = 30, 3
 ROWS, BAD_ROW = 1_000_000, 777_777
 TARGET_SECONDS, TARGET_GIB = 60, 2
@@ -97,7 +99,7 @@ def python(*arguments):
 def rehearse(*arguments):
     output, seconds, peak = python("-m", "outsan", "rehearse", "--format=json", *arguments)
     report = json.loads(output)
-    if report["skipped"] or "resume" not in report["tried"]:
+    if "bad-example" in report["skipped"] or not {"reload", "resume"} <= {*report["tried"]}:
         sys.exit(f"Not every stage ran:\n{output}")
     return report, seconds, peak
 
@@ -117,52 +119,42 @@ def distilgpt2():
     save_tokens("small", 1000, (16, 65))
     step = float(python("distilgpt2.py", "small", 1000, "step")[0].splitlines()[-1])
     start = python("distilgpt2.py", "small", 1000, "start")[1]
-    print(f"distilgpt2: a training step takes {step:.2f} s, and a start-up {start:.1f} s")
     for steps in (1000, 1_000_000):
         report, seconds, _ = rehearse("distilgpt2.py", "--", "small", steps, "train")
-        print(
-            f"  max_steps={steps:,}: {seconds:.1f} s = one start-up and {(seconds - start) / step:.0f} steps"
+        met = report["ok"] and seconds <= TARGET_STEPS * step + TARGET_STARTS * start
+        row(
+            f"distilgpt2, `max_steps={steps:_}`",
+            f"{duration(seconds)}: two start-ups of {duration(start)}, and {(seconds - 2 * start) / step:.0f} steps",
+            verdict(f"{TARGET_STARTS} start-ups and {TARGET_STEPS} steps", met),
         )
-        yield report["ok"] and seconds <= TARGET_STEPS * step + TARGET_STARTS * start
 
 
 def million_rows():
-    python(
-        "-c",
-        f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}; import rehearse; rehearse.save_large()",
-    )
+    alone(save_tokens, "large", ROWS, (64, 193), BAD_ROW)  # A child's peak memory starts at its parent's.
     report, seconds, _ = rehearse("distilgpt2.py", "--", "large", 1000, "train")
-    order = np.random.default_rng(0).permutation(ROWS).tolist()
-    paths = [finding["path"] for finding in report["findings"]]
-    print(
-        f"{ROWS:,} shuffled rows of 64 to 192 tokens: {seconds:.1f} s for the whole rehearsal; found {paths}"
-    )
-    yield paths == [f"train_dataset.{order.index(BAD_ROW)}"]
-
-
-def save_large():
-    """Run in another process: a child's peak memory starts at that of its parent."""
-    save_tokens("large", ROWS, (64, 193), BAD_ROW)
+    bad_row = np.random.default_rng(0).permutation(ROWS).tolist().index(BAD_ROW)
+    met = [finding["path"] for finding in report["findings"]] == [f"train_dataset.{bad_row}"]
+    row(f"{ROWS:,} shuffled rows of 64 to 192 tokens", duration(seconds), verdict("names the bad row", met))
 
 
 def seven_billion():
     transformers.LlamaConfig().save_pretrained("llama-7b")
     report, seconds, peak = rehearse("--tiny", "qlora.py")
-    print(f"Llama 7B with QLoRA and --tiny: {seconds:.1f} s, and {peak / 2**30:.2f} GiB at the peak")
-    yield report["ok"] and seconds < TARGET_SECONDS and peak < TARGET_GIB * 2**30
+    met = report["ok"] and seconds < TARGET_SECONDS and peak < TARGET_GIB * 2**30
+    row(
+        "Llama 7B with QLoRA, under `--tiny`",
+        f"{duration(seconds)}, and {peak / 2**30:.2f} GiB",
+        verdict(f"{TARGET_SECONDS} s and {TARGET_GIB} GiB", met),
+    )
 
 
 def main():
-    parts = {part.__name__: part for part in (distilgpt2, million_rows, seven_billion)}
-    print(f"transformers {transformers.__version__}")
+    heading("outsan rehearse", ("script", "the whole rehearsal", "target"))
+    home = Path.cwd()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("distilgpt2.py").write_text(DISTILGPT2)
         Path("qlora.py").write_text(QLORA)
-        missed = [name for name in sys.argv[1:] or parts for met in parts[name]() if not met]
-    print(f"MISSED: {', '.join(missed)}" if missed else "Every target is met.")
-    return int(bool(missed))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        for part in (seven_billion, distilgpt2, million_rows):
+            part()
+        os.chdir(home)

@@ -34,7 +34,7 @@ def main():
     for work, leaves, copy, peer, target in [
         ("detach a `ModelOutput` of 2 fields", 2, False, "nested_detach", 5),
         ("detach 131 leaves", 131, False, "nested_detach", 1.5),
-        ("copy 2 small leaves", 2, True, None, None),
+        ("copy 2 small leaves", 2, True, "optree", 1),
         ("copy 131 small leaves", 131, True, "accelerate", 2),
     ]:
         report(work, race(contestants(output_with(leaves), copy), rounds=200, calls=10), peer, target)

@@ -16,7 +16,7 @@ SIGNATURES = {
     "outsan.describe": "(output)",
     "outsan.to_legacy": "(cache, *, detach=True)",
     "outsan.from_legacy": "(legacy, config, *, length=None, max_length=None)",
-    "outsan.patch": "(trainer, *, keep=None, drop=(), spill=None, per_example=None, pad=-100, loss='stock')",
+    "outsan.patch": "(trainer, *, keep=None, drop=(), spill=None, per_example=None, pad=-100, loss='auto')",
     "outsan.unpatch": "(trainer)",
     "outsan.ddp_safe": "(model)",
     "outsan.indices": "(like, dim=0)",

@@ -90,7 +90,9 @@ class OwnLoss(transformers.Trainer):
 class Fused(transformers.LlamaForCausalLM):
     """Never holds logits per row, as with Liger's loss."""
 
-    def forward(self, input_ids, attention_mask, labels):
+    def forward(self, input_ids, attention_mask=None, labels=None, **others):
+        if labels is None:
+            return super().forward(input_ids, attention_mask, **others)
         states = self.model(input_ids, attention_mask).last_hidden_state[:, :-1].flatten(0, 1)
         return {"loss": nn.functional.cross_entropy(self.lm_head(states), labels[:, 1:].flatten())}
 
@@ -123,7 +125,7 @@ def test_labels_that_are_shifted_twice():
 
 @pytest.mark.newest
 def test_a_fused_loss_shifts_too():
-    assert_sound(run(model=lambda: llama(Fused)), untried=())
+    assert_sound(run(model=lambda: llama(Fused)))
     only(run(shifted(), model=lambda: llama(Fused)), "label-shift")
 
 
@@ -209,7 +211,7 @@ def test_answers_that_a_limit_cuts(limit, severity):
     rows = answered(limit)
     cut = sum(END not in row["labels"] for row in rows)
     assert (cut > len(rows) / 2) == (severity == "error")
-    finding = only(run(rows + answered()[-1:] * (limit == 10) * 0), "truncated-targets", severity)
+    finding = only(run(rows), "truncated-targets", severity)
     assert f"limit of {limit} tokens, {cut} of the 12 examples" in finding.message
     assert_sound(run(answered()))
 
@@ -236,7 +238,9 @@ def test_a_mask_of_ones():
 
 def test_an_encoder_under_a_next_token_loss():
     def bert(is_decoder):
-        return lambda: tiny_model("bert", "causal", is_decoder=is_decoder, max_position_embeddings=32)
+        return lambda: tiny_model(
+            "bert", "causal", is_decoder=is_decoder, max_position_embeddings=32, eos_token_id=END
+        )
 
     model = bert(False)()
     one, other = (model(torch.tensor([[START, ZERO, last]])).logits[0, 1] for last in count(1, 2))
@@ -251,7 +255,7 @@ def test_packing(linear):
     def model():
         kinds = ["linear_attention" if linear else "full_attention", "full_attention"]
         config = tiny_model("qwen3_5", "causal").config
-        config.update({"layer_types": kinds, "num_hidden_layers": 2, "use_cache": False})
+        config.update({"layer_types": kinds, "num_hidden_layers": 2, "use_cache": False, "eos_token_id": END})
         torch.manual_seed(0)
         return transformers.Qwen3_5ForCausalLM(config)
 
@@ -269,7 +273,9 @@ def test_packing_that_the_attention_does_not_notice(mask):
 
     def collate(rows):
         batch = flatten(rows)
-        return batch | ({"attention_mask": torch.ones_like(batch["input_ids"])} if mask else {})
+        return batch | (
+            {"attention_mask": torch.ones_like(batch["input_ids"])} if mask else {"use_cache": True}
+        )
 
     build = run(collator=collate)
     assert moved_by_its_neighbour(build("unused"), NEIGHBOURS) > 0

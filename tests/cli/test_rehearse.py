@@ -355,9 +355,9 @@ def test_a_script_for_a_7b_model_without_its_weights(rehearse, capfd):
     )
 
     main(["check", "--tiny", "--format=json", "train.py"])
-    notes = json.loads(capfd.readouterr().out)["notes"]
+    notes = [note for note in json.loads(capfd.readouterr().out)["notes"] if note.startswith("--tiny")]
     assert len(notes) > 5
-    assert all(note in replaced for note in notes)
+    assert [note for note in notes if note not in replaced] == []
 
 
 @pytest.mark.newest

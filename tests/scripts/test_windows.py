@@ -6,7 +6,7 @@ import sys
 import pytest
 
 SOURCE = """
-import pytest, sys, torch
+import multiprocessing.sharedctypes, pytest, sys, torch
 
 sys.platform = "win32"
 sys.modules.update(dict.fromkeys(["fcntl", "grp", "pwd", "resource", "termios", "_posixsubprocess"]))

@@ -207,7 +207,7 @@ def test_workers_that_deliver_out_of_order(grouping, persistent):
         assert_same(trainer.compute_metrics.last.label_ids, LABELS[:7])
 
 
-def packed_tokens(lengths, stream, args, collator=collate):
+def packed_tokens(lengths, stream, args, collator=collate, per_example=None):
     def first_tokens(ids):
         return {"mean": ids[:, 0].float().mean()}
 
@@ -216,7 +216,7 @@ def packed_tokens(lengths, stream, args, collator=collate):
 
     args = args | ({"accelerator_config": {"dispatch_batches": False}} if stream else {})
     keywords = {"preprocess_logits_for_metrics": packed, "data_collator": collator}
-    trainer = outsan.patch(make_trainer(Echo(first_tokens), args=args, **keywords))
+    trainer = outsan.patch(make_trainer(Echo(first_tokens), args=args, **keywords), per_example=per_example)
     try:
         trainer.evaluate(Stream(texts(lengths)) if stream else texts(lengths))
     except outsan.OutsanError as error:
@@ -241,7 +241,7 @@ def test_a_batch_whose_fillers_cannot_be_cut_is_run_without_them(stream, args):
 
 
 def test_fillers_that_can_be_neither_cut_nor_left_out_are_refused():
-    for message in run_on_ranks(2, packed_tokens, [1, 3, 2, 2, 4], False, {}, only_pairs):
+    for message in run_on_ranks(2, packed_tokens, [1, 3, 2, 2, 4], False, {}, only_pairs, ()):
         assert "cannot be cut from 'predictions.0'" in message
         assert "Drop that value" in message
 

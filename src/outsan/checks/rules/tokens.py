@@ -186,8 +186,9 @@ def _cut(fact: Examples) -> tuple[list[Example], bool]:
         return [], False
     if empty := [each for each in cut if each.counted == 0]:
         return (cut if len(cut) > len(shorter) else empty), 2 * len(empty) > len(cut)
-    # Answers of one length may well be whole.
-    return (cut if len(cut) > len(shorter) and len({each.counted for each in cut}) > 2 else []), False
+    # Answers of one length may well be whole. Those of many lengths do not all end in one place by chance.
+    varied = len({each.counted for each in cut}) > 2
+    return (cut if varied and len(cut) > len(shorter) else []), not shorter and len(cut) >= 8
 
 
 @rule("examples-leak", Leak, stage="backward")

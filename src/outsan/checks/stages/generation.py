@@ -51,6 +51,8 @@ def _failure(training: DryTraining, remedy: Remedy | None = None) -> Failure | N
         for key, value in (inputs | {main: inputs[name]}).items()
         if (key in known or key == main) and not key.startswith(("label", "decoder_", "position_"))
     }
+    if "attention_mask" in prompt and prompt["attention_mask"].ndim > 2:
+        del prompt["attention_mask"]  # It is made for the length of a training example.
     if prompt.keys() <= _TEXT:  # A whole example may leave no position free for a new token.
         prompt = {key: value[:1, :_PROMPT_LENGTH] for key, value in prompt.items()}
     try:
