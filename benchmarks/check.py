@@ -1,4 +1,4 @@
-"""What `check`, and a rehearsal's search for a wrong model, cost in training steps of pretrained distilgpt2."""
+"""What `check`, and a rehearsal's search for a wrong model, cost in training steps of distilgpt2."""
 
 import sys
 import tempfile

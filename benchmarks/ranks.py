@@ -1,4 +1,4 @@
-"""A rehearsal on two CPU ranks beside one in one process, and how soon a hang is reported. Needs two cores."""
+"""A rehearsal on two CPU ranks beside one on one, and how soon a hang is reported. Needs two cores."""
 
 import os
 import tempfile

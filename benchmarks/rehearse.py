@@ -121,10 +121,11 @@ def distilgpt2():
     start = python("distilgpt2.py", "small", 1000, "start")[1]
     for steps in (1000, 1_000_000):
         report, seconds, _ = rehearse("distilgpt2.py", "--", "small", steps, "train")
+        rest = (seconds - 2 * start) / step
         met = report["ok"] and seconds <= TARGET_STEPS * step + TARGET_STARTS * start
         row(
             f"distilgpt2, `max_steps={steps:_}`",
-            f"{duration(seconds)}: two start-ups of {duration(start)}, and {(seconds - 2 * start) / step:.0f} steps",
+            f"{duration(seconds)}: two start-ups of {duration(start)}, and {rest:.0f} steps",
             verdict(f"{TARGET_STARTS} start-ups and {TARGET_STEPS} steps", met),
         )
 

@@ -170,7 +170,7 @@ def of_influence(model, inputs, measure, changed, watched):
 
 
 def of_packing(model):
-    ids = example_batch(model, rows=1, length=LENGTH)["input_ids"]
+    ids = torch.arange(LENGTH)[None] + 10  # Text alone, and none of the special tokens.
     # With a cache or a padding mask, transformers does not look for the boundaries in the positions.
     inputs = {"input_ids": ids, "position_ids": torch.arange(LENGTH)[None] % EXAMPLE, "use_cache": False}
     return of_influence(model, inputs, Influences.of_other_examples, slice(EXAMPLE), slice(EXAMPLE, None))

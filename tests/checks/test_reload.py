@@ -129,6 +129,8 @@ def test_a_weight_that_is_trained_beside_an_adapter_shows_during_a_warm_up(bases
 
 @pytest.mark.newest
 def test_running_statistics_that_an_adapter_leaves_out(bases, tmp_path):
+    """PEFT issue 1732."""
+
     def base():
         return transformers.AutoModelForImageClassification.from_pretrained(bases / "resnet")
 
@@ -330,6 +332,8 @@ def test_a_script_that_saves_only_a_merged_model_is_warned_of_its_checkpoints(ba
 
 
 def test_an_output_layer_that_loading_ties_to_the_embeddings(bases, tmp_path):
+    """transformers issue 45127."""
+
     def build(folder, tied=True):
         model = CAUSAL.from_pretrained(bases / "llama")
         model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())
@@ -379,3 +383,36 @@ def test_a_prompt_encoder_is_saved_as_its_output_and_so_cannot_resume(bases, tmp
     uninterrupted, resumed = really_resumed(build)
     assert uninterrupted != pytest.approx(resumed, rel=1e-4)
     assert codes(outsan.rehearse(build)) == [("resume-differs", "error")]
+
+
+@pytest.mark.newest
+def test_an_adapter_on_a_vocabulary_that_was_extended(bases, tmp_path):
+    """PEFT issue 1457. The load fails aloud until the base is resized, and is then right."""
+
+    def base():
+        (model := CAUSAL.from_pretrained(bases / "llama")).resize_token_embeddings(140, mean_resizing=False)
+        return model
+
+    def build(folder):
+        return training(peft.get_peft_model(base(), peft.LoraConfig(task_type="CAUSAL_LM")), folder)
+
+    assert change_on_reload(build(tmp_path), lambda to: peft.PeftModel.from_pretrained(base(), to)) == 0
+    assert not outsan.rehearse(build).findings
+
+
+@pytest.mark.newest
+def test_an_adapter_that_is_saved_under_the_names_of_the_compiled_model(bases, tmp_path):
+    """Soup issue 335."""
+
+    def save(trainer, folder):
+        trainer.model.save_pretrained(folder, state_dict=torch.compile(trainer.model).state_dict())
+
+    def build(folder):
+        return training(llama_with_lora(bases), folder)
+
+    (trainer := build(tmp_path / "real")).train()
+    save(trainer, tmp_path / "real")
+    loaded = peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(bases / "llama"), tmp_path / "real")
+    assert distance(trainer.model, loaded) > 0.01
+    report = rehearse_with_ending(build, save, tmp_path)
+    assert codes(report) == [("reload-differs", "error")], report

@@ -103,6 +103,7 @@ def test_updates_that_round_away(tmp_path):
 
 @pytest.mark.newest
 def test_norms_that_stay_at_one_while_the_rest_learns(tmp_path):
+    """speculators pull request 765."""
     build, norm = in_bfloat16(1e-3), "transformer.ln_f.weight"
     assert share_that_moves(build(tmp_path), "lm_head.weight") > 0.9
     assert share_that_moves(build(tmp_path), norm) == 0

@@ -18,6 +18,7 @@ print("held as", "ZeRO" if trainer.is_deepspeed_enabled else type(model.lm_head.
 {save}
 """
 SAVE = 'trainer.save_model("final")'
+GATHER = 'trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")\n'
 FSDP = """\
 distributed_type: FSDP
 num_machines: 2
@@ -76,7 +77,7 @@ def assert_sound(report, held_as):
     ],
 )
 def test_fsdp_from_accelerates_config(job, version, state, precision, options):
-    folder = job(yaml=FSDP.format(version=version, state=state, precision=precision))
+    folder = job(save=GATHER + SAVE, yaml=FSDP.format(version=version, state=state, precision=precision))
     report = rehearse(folder, *options, *LAUNCH)
     assert_sound(report, "DTensor")
     assert "2 ranks ran on the CPU, in place of 16." in report["notes"]
@@ -125,6 +126,14 @@ def test_a_config_that_deepspeed_refuses(job, config, key, line, error):
     assert (finding["file"], finding["line"]) == ("job.json", line)
     with pytest.raises(AssertionError, match=error):
         run_on_ranks(2, for_real, folder)
+
+
+@slow
+def test_a_save_that_writes_nothing(job):
+    folder = job('fsdp=True, fsdp_config={"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}')
+    assert found(rehearse(folder, "--ranks=2", "train.py")) == [("reload-differs", "warning", 7, [0])]
+    run_on_ranks(2, for_real, folder)
+    assert not list(folder.glob("final/*.safetensors"))
 
 
 ONE_SHARD = """\

@@ -76,6 +76,7 @@ class Reloaded:
         outputs: The distance between both models' outputs, relative to their size, if both ran.
         rounded: Whether either model computes in 16 bits.
         sharded: Whether the saved model was sharded over ranks.
+        empty: Whether the save holds no weights to load.
         compiled: Whether `torch.compile` wraps some of its modules, which changes the names of their weights.
         unbuilt: Whether the saved tensors were only read, for want of a way to build a model from them.
         tied: The weights that the loaded model shares with another, and the saved model does not.
@@ -90,6 +91,7 @@ class Reloaded:
     outputs: float | None = None
     rounded: bool = False
     sharded: bool = False
+    empty: bool = False
     compiled: bool = False
     unbuilt: bool = False
     tied: list[str] = field(default_factory=list)

@@ -98,6 +98,9 @@ def reload_differs(save: Reloaded, journal: Journal) -> Iterator[Finding]:
 
 def _lost_in_the_save(save: Reloaded) -> Finding | None:
     what = "What save_model writes" if save.place == NOWHERE else "What the script saves"
+    if save.empty:
+        message = "save_model writes no weights that can be loaded. They are left in shards, if anywhere."
+        return warning("", message, _GATHER)
     if save.failure:
         return failed(f"{what} cannot be loaded {save.way}", save.failure, _fix(save, []))
     by_cause = {cause: [n for n, d in save.weights.items() if d.cause == cause] for cause in _CAUSES}

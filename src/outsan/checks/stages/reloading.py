@@ -149,6 +149,7 @@ class Reloading:
         with ExitStack() as stack:
             for module, name, wrapper in (
                 ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", self._save_pretrained),
+                ("transformers.trainer", "Trainer.save_model", self._save_model),
                 ("peft.peft_model", "PeftModel.save_pretrained", self._save_pretrained),
                 ("peft.tuners.lora.model", "LoraModel.merge_and_unload", self._merge),
             ):
@@ -159,9 +160,19 @@ class Reloading:
         self._merged = True
         return original(*args, **kwargs)
 
+    def _save_model(self, original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Of a sharded model, Trainer may write no weights at all."""
+        result = original(trainer, *args, **kwargs)
+        given = inspect.signature(original).bind(trainer, *args, **kwargs).arguments
+        folder = Path(given.get("output_dir") or trainer.args.output_dir)
+        if self._is_main and is_sharded(trainer.model) and not loading.weight_files(folder):
+            self._journal.add(Reloaded(place=users_line(traceback.walk_stack(None)), empty=True))
+        return result
+
     def _save_pretrained(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
-        given = inspect.signature(original).bind(model, *args, **kwargs).arguments
+        # PEFT takes `state_dict` among its `**kwargs`.
+        given = inspect.signature(original).bind(model, *args, **kwargs).arguments | kwargs
         if self._is_main and not given.get("variant"):
             with self._journal.during("reload"), self._journal.recording(Reloaded):
                 fact = self._reload_own(model, Path(given["save_directory"]), given.get("state_dict"))

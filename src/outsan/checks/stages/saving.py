@@ -17,6 +17,7 @@ from outsan.checks.failure import failure_of
 from outsan.checks.remedies import Remedy
 from outsan.checks.stages.run import Run
 from outsan.training.leaves import address
+from outsan.training.overrides import Overrides
 
 
 class Saving:
@@ -62,7 +63,11 @@ class Saving:
         """Call `save_model`, away from the script's files. Return the folder, if that works."""
         part = "unasked save" if self._trainer.args.save_strategy == "no" else "final save"
         folder = self._run.folder / "model"
-        return folder if self._save(part, partial(self._trainer.save_model, str(folder))) else None
+        with Overrides() as undo:
+            # With any other type, `save_model` writes nothing. A script can switch to this one, too.
+            if plugin := getattr(self._trainer.accelerator.state, "fsdp_plugin", None):
+                undo.set(plugin, state_dict_type=type(plugin.state_dict_type).FULL_STATE_DICT)
+            return folder if self._save(part, partial(self._trainer.save_model, str(folder))) else None
 
     def _save(self, part: str, save: Callable[[], object]) -> bool:
         """Save, and after a failure apply fixes one by one. Each failure gets the fix that ended it."""

@@ -1,0 +1,78 @@
+"""The findings about tokens, where it is TRL that tokenizes, cuts, masks and packs."""
+
+import datasets
+import pytest
+import trl
+from packaging.version import Version
+
+import outsan
+from tests.checks.counting import END, START, llama, spelled, tokenizer
+from tests.checks.runs import codes
+from tests.checks.test_tokens import TOKEN_CODES
+
+pytestmark = pytest.mark.skipif(Version(trl.__version__).major < 1, reason="written for TRL 1")
+
+TEMPLATE = (
+    "<s> {% for message in messages %}{% if message.role == 'assistant' %}"
+    "{% generation %}{{ message.content }} </s> {% endgeneration %}"
+    "{% else %}{{ message.content }} <unk> {% endif %}{% endfor %}"
+)
+TEXTS = {"text": [f"{spelled(first)} " for first in range(16)]}
+CHATS = {
+    "messages": [
+        [
+            {"role": "user", "content": spelled(0, at)},
+            {"role": "assistant", "content": spelled(at + 1, at + 4)},
+        ]
+        for at in range(12)
+    ]
+}
+
+
+def sft(columns, adds_start=False, **options):
+    def build(folder):
+        words = tokenizer(adds_start, chat_template=TEMPLATE)
+        arguments = {"per_device_train_batch_size": 4, "bf16": False, "use_cpu": True, "report_to": []}
+        config = trl.SFTConfig(folder, max_steps=4, **arguments | options)
+        data = datasets.Dataset.from_dict(columns)
+        return trl.SFTTrainer(llama(), config, train_dataset=data, processing_class=words)
+
+    return build
+
+
+def assert_sound(build):
+    report = outsan.rehearse(build)
+    assert not report.findings, report
+    assert not TOKEN_CODES & set(report.skipped), report
+
+
+def test_rendered_text_that_has_its_start_token_already():
+    build = sft({"text": [f"<s> {text}" for text in TEXTS["text"]]}, adds_start=True)
+    assert all(row["input_ids"][:2] == [START, START] for row in build("unused").train_dataset)
+    assert codes(outsan.rehearse(build)) == [("repeated-bos", "error")]
+    assert_sound(sft(TEXTS, adds_start=True))
+
+
+def test_a_limit_that_drops_some_rows_and_cuts_the_others():
+    prompts = [spelled(0, 14) + " " + spelled(0, number % 8) + " " for number in range(40)]
+    columns = {"prompt": prompts, "completion": [spelled(3, 12) + " "] * 40}
+    rows = (build := sft(columns, max_length=20))("unused").train_dataset
+    assert (len(rows), any(END in row["input_ids"] for row in rows)) == (20, False)
+    report = outsan.rehearse(build)
+    assert codes(report) == [("truncated-targets", "error")]
+    assert "dropped 20 of 40 rows" in report.findings[0].message
+    assert_sound(sft(columns, max_length=64))
+
+
+@pytest.mark.parametrize(
+    ("columns", "options"),
+    [
+        (TEXTS, {"packing": True, "max_length": 48}),
+        (TEXTS, {"packing": True, "packing_strategy": "wrapped", "max_length": 24}),
+        (CHATS, {"assistant_only_loss": True}),
+        (CHATS, {"assistant_only_loss": True, "packing": True, "max_length": 48}),
+    ],
+    ids=["packed", "wrapped", "assistant only", "both"],
+)
+def test_a_sound_run(columns, options):
+    assert_sound(sft(columns, **options))
