@@ -34,6 +34,8 @@ Outputs = dict[str, Sample]
 
 _LARGE = 10_000_000  # Parameters. Below this, collecting cycles takes longer than a copy is worth.
 _MASKED = 1e4  # Larger outputs stand for minus infinity, and would drown the others.
+# With these, some trainers have the model compute the loss in chunks, without logits. The last is TRL's.
+_FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "fused_lm_head"}
 # These say that this process cannot load the save, and not that its users cannot.
 _NOT_THE_SAVE = {"TypeError", "ImportError", "MemoryError", "OutOfMemoryError", "NotImplementedError"}
 
@@ -77,8 +79,7 @@ class Probe:
         if self._call is None:
             return {}
         device = next((w.device for w in model.parameters() if not w.is_meta), torch.device("cpu"))
-        # With labels, some trainers have the model compute the loss in chunks, and return no logits.
-        for left_out in ({"labels", "shift_labels", "num_items_in_batch"}, set()):
+        for left_out in (_FOR_THE_LOSS, set()):
             args, kwargs = _copied(self._call, device)
             with suppress(Exception), same_random_state() as undo, torch.no_grad():
                 for module in model.modules():
