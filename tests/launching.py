@@ -19,6 +19,8 @@ from tests.checks.runs import accuracy, gpt2, run_of, texts
 def write(folder, body, preamble=PREAMBLE):
     """Write train.py. The body starts at line 3."""
     (folder / "train.py").write_text(preamble + textwrap.dedent(body).lstrip("\n"))
+    # The torch that the environments share comes without its programs.
+    (folder / "torchrun").write_text(f"#!{sys.executable}\nfrom torch.distributed.run import main\nmain()\n")
 
 
 def start(folder, *words):

@@ -104,9 +104,11 @@ def test_zero_3_from_accelerates_config(job):
     """There the model is sharded while it loads."""
     config = "distributed_type: DEEPSPEED\nnum_processes: 8\nmixed_precision: bf16\ndeepspeed_config:\n"
     config += "  zero_stage: 3\n  zero3_init_flag: true\n  zero3_save_16bit_model: true\n"
-    folder = job(yaml=config + "  gradient_accumulation_steps: 1\n")
-    script = (folder / "train.py").read_text()
-    early = "transformers.TrainingArguments('out')\nmodel = "
+    (finding,) = rehearse(job(yaml=config + "  gradient_accumulation_steps: 1\n"), *LAUNCH)["findings"]
+    assert (finding["code"], finding["path"], finding["line"]) == ("distributed-step", "mixed_precision", 3)
+
+    script = ((folder := job("bf16=True")) / "train.py").read_text()
+    early = "transformers.TrainingArguments('out', bf16=True)\nmodel = "
     (folder / "train.py").write_text(script.replace("model = ", early, 1))
     assert_sound(rehearse(folder, *LAUNCH), "ZeRO")
 
@@ -164,3 +166,26 @@ def test_a_save_of_one_ranks_shard(job, arguments, save, line):
     assert rehearse(job(arguments), "--ranks=2", "train.py")["findings"] == []
     run_on_ranks(2, for_real, folder)
     assert not type(llama()).from_pretrained(folder / "final", output_loading_info=True)[1]["missing_keys"]
+
+
+TRL = """
+import datasets, trl
+from tests.integrations.words import sentences, tokenizer
+columns = {{"SFT": ["text"], "DPO": ["prompt", "chosen", "rejected"]}}["{kind}"]
+data = datasets.Dataset.from_dict({{name: sentences(4 * at, 13) for at, name in enumerate(columns)}})
+sizes = dict(per_device_train_batch_size=2, per_device_eval_batch_size=2)
+args = trl.{kind}Config("out", eval_strategy="epoch", bf16=False, **sizes)
+parts = dict(train_dataset=data, eval_dataset=data, processing_class=tokenizer())
+trainer = trl.{kind}Trainer("base", args=args, **parts)
+trainer.train()
+trainer.save_model("final")
+"""
+
+
+@slow
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_on_two_ranks(job, kind):
+    write(folder := job(), TRL.format(kind=kind))
+    report = rehearse(folder, "--ranks=2", "train.py")
+    assert (report["status"], [each for each in report["findings"] if each["severity"] == "error"]) == (0, [])
+    assert {"evaluate", "reload", "resume", "ranks"} <= {*report["tried"]}

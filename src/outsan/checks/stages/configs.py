@@ -94,7 +94,7 @@ def _named(error: Exception, texts: dict[str, str]) -> tuple[str, int, str] | No
             words += [value] * (len(value) > 3 and value.lower() not in ("true", "false", "auto", "null"))
             for order, word in enumerate(words):
                 if found := re.search(rf"(?<![\w-]){re.escape(word.lower())}(?![\w-])", message):
-                    matches.append(
-                        (order == len(words) - 1 and word == value, found.start(), file, line, key)
-                    )
-    return min(matches)[2:] if matches else None
+                    is_value = order == len(words) - 1 and word == value
+                    # "DeepSpeed" in a sentence is less of a mention of DEEPSPEED than "bf16" is of bf16.
+                    matches.append((is_value, word not in str(error), found.start(), file, line, key))
+    return min(matches)[3:] if matches else None
