@@ -122,7 +122,7 @@ class Reloading:
         self._untrained: Outputs = {}
         self._trained = State({}, {}, set())
         self._final: Reloaded | None = None
-        self._merged = False
+        self._merged = self._saving = False
 
     def before_training(self, run: Run) -> None:
         model = run.trainer.model
@@ -152,6 +152,7 @@ class Reloading:
                 ("transformers.modeling_utils", "PreTrainedModel.save_pretrained", self._save_pretrained),
                 ("transformers.trainer", "Trainer.save_model", self._save_model),
                 ("peft.peft_model", "PeftModel.save_pretrained", self._save_pretrained),
+                ("sentence_transformers", "SentenceTransformer.save", self._save_pretrained),
                 ("peft.tuners.lora.model", "LoraModel.merge_and_unload", self._merge),
             ):
                 stack.enter_context(wrapping(module, name, wrapper))
@@ -171,12 +172,17 @@ class Reloading:
         return result
 
     def _save_pretrained(self, original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = original(model, *args, **kwargs)
+        if self._saving:  # This saves a part of the model that is being saved.
+            return original(model, *args, **kwargs)
+        with Overrides() as undo:
+            undo.set(self, _saving=True)
+            result = original(model, *args, **kwargs)
         # PEFT takes `state_dict` among its `**kwargs`.
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments | kwargs
         if self._is_main and not given.get("variant"):
             with self._journal.during("reload"), self._journal.recording(Reloaded):
-                fact = self._reload_own(model, Path(given["save_directory"]), given.get("state_dict"))
+                folder = Path(given.get("save_directory") or given["path"])
+                fact = self._reload_own(model, folder, given.get("state_dict"))
                 self._journal.add(dataclasses.replace(fact, place=users_line(traceback.walk_stack(None))))
         return result
 
