@@ -39,7 +39,7 @@ def cells(run, column):
 def evidence(found):
     """The part of a finding that tells this architecture from the others."""
     error = re.search(r"\w+(Error|Exception): .{0,70}", found)
-    weight = re.search(r"(?<= )\w+(\.\w+)+", found)
+    weight = re.search(r"(?<= )[A-Za-z_]\w*(\.\w+)+", found)
     return code((error or weight)[0]) if error or weight else ""
 
 
@@ -65,13 +65,13 @@ def page(runs):
         f"{run['available']} architectures could be built and run."
         for run, version in zip(runs, versions, strict=True)
     ]
-    parts = [INTRODUCTION, table(["", "transformers", *RESULTS], totals), " ".join(reach)]
+    parts = [INTRODUCTION, table("|".join(["", "transformers", *RESULTS]), totals), " ".join(reach)]
     for column, (title, meaning) in SECTIONS.items():
         last = "first weight or error" if column in ("save", "resume") else "change, in typical values"
         rows = list(failures(runs, column))
         parts += [
             f"## {title}",
             meaning,
-            table(["architecture", *versions, last], rows) if rows else "None does.",
+            table("|".join(["architecture", *versions, last]), rows) if rows else "None does.",
         ]
     return "\n\n".join([*parts, "## Method", METHOD]) + "\n"

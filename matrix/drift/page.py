@@ -15,7 +15,7 @@ INTRODUCTION = """\
 For the architectures below, the same weights and the same batch give other results on the next release of
 transformers. Search this page for your `model_type`. **A change may be an upstream fix**: this page says
 that the numbers changed, and not which release is right. To test your own checkpoint or script, use
-[`outsan matrix`](matrix.md)."""
+[`outsan matrix`](versions.md)."""
 
 METHOD = """\
 `nox -s drift` writes this page. For each architecture, the older release builds a tiny model with its
