@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
-LAYERS = ["errors", "paths", "registry", "caches", "plain", "collect", "training", "predictions"]
+LAYERS = ["lazy", "errors", "paths", "registry", "caches", "plain", "collect", "training", "predictions"]
 LAYERS += ["testing", "scripts", "checks", "versions", "__init__", "cli", "pytest_plugin", "__main__"]
 
 

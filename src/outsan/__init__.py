@@ -1,6 +1,5 @@
 """Plain tensors from any Hugging Face model output, and evaluation that works on every version."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from outsan.errors import (
@@ -10,6 +9,7 @@ from outsan.errors import (
     UnsupportedCacheError,
     UnsupportedValueError,
 )
+from outsan.lazy import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
     from outsan import versions as versions
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from outsan.training.indices import indices
     from outsan.training.patch import patch, unpatch
 else:
-    # Loaded on first use: the command's --help and the pytest plugin import this package, and must not
-    # wait for torch.
     _HOMES = {
         "Collector": "collect.collector",
         "Comparison": "plain.compare",
@@ -48,19 +46,9 @@ else:
         "sanitize": "plain.sanitize",
         "to_legacy": "caches",
         "unpatch": "training.patch",
+        "versions": "versions",
     }
-
-    def __getattr__(name):
-        if name == "versions":
-            return _import_module("outsan.versions")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'outsan' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module(f"outsan.{_HOMES[name]}"), name)
-        return value
-
-    def __dir__():
-        return sorted({*globals(), *__all__})
-
+    __getattr__, __dir__ = _on_first_use(globals(), _HOMES)
 
 __all__ = [
     "Collector",

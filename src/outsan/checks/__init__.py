@@ -5,10 +5,10 @@ Data goes one way. `stages` run the trainer and record `facts`, `rules` turn fac
 inside a script's process, and `of_script` starts that process and reads its facts.
 """
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from outsan.checks.report import Finding, Report
+from outsan.lazy import on_first_use as _on_first_use
 
 if TYPE_CHECKING:
     from outsan.checks.checking import check
@@ -16,11 +16,6 @@ if TYPE_CHECKING:
 else:
     # Only the stages import torch. The command does without it.
     _HOMES = {"check": "checking", "rehearse": "rehearsing"}
-
-    def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
-
+    __getattr__, __dir__ = _on_first_use(globals(), _HOMES)
 
 __all__ = ["Finding", "Report", "check", "rehearse"]

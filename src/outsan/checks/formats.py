@@ -21,7 +21,7 @@ from outsan.checks.report import (
 
 def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
     """JUnit XML with one test case for each of `codes`."""
-    suite = ElementTree.Element("testsuite", name="outsan", tests=str(len(codes)), errors="0")
+    suite = ElementTree.Element("testsuite", name="outsan", tests=str(len(codes)))
     for code in codes:
         case = ElementTree.SubElement(suite, "testcase", classname="outsan", name=code)
         found = [finding for finding in report.findings if finding.code == code]
@@ -34,8 +34,13 @@ def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]
             ElementTree.SubElement(case, "skipped", message=printable(report.skipped[code]))
     if report.examples:
         ElementTree.SubElement(suite, "system-out").text = "\n".join(shown(report))
-    suite.set("failures", str(len(suite.findall("*/failure"))))
-    suite.set("skipped", str(len(suite.findall("*/skipped"))))
+    return junit_document(suite)
+
+
+def junit_document(suite: ElementTree.Element) -> str:
+    """The XML of one suite of test cases, with their totals."""
+    for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f"*/{tag}"))))
     suites = ElementTree.Element("testsuites")
     suites.append(suite)
     ElementTree.indent(suites)

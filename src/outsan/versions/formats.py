@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from xml.etree import ElementTree
 
-from outsan.checks.formats import command
+from outsan.checks.formats import command, junit_document
 from outsan.checks.report import printable
 from outsan.versions.releases import between, numbers
 from outsan.versions.results import Matrix, Result
@@ -51,9 +51,7 @@ def as_json(matrix: Matrix) -> str:
 
 def as_junit(matrix: Matrix) -> str:
     """One test case per environment. `unknown` is an error, since a skipped case would count as a pass."""
-    suite = ElementTree.Element(
-        "testsuite", name="outsan matrix", tests=str(len(matrix.results)), skipped="0"
-    )
+    suite = ElementTree.Element("testsuite", name="outsan matrix", tests=str(len(matrix.results)))
     for result in matrix.results:
         name = printable(f"transformers {result.transformers}")
         case = ElementTree.SubElement(suite, "testcase", classname="outsan.matrix", name=name)
@@ -63,12 +61,7 @@ def as_junit(matrix: Matrix) -> str:
         )
         ElementTree.SubElement(case, tag, message).text = "\n".join(_details(result))
     ElementTree.SubElement(suite, "system-out").text = "\n".join(_changes(matrix))
-    suite.set("failures", str(len(suite.findall("*/failure"))))
-    suite.set("errors", str(len(suite.findall("*/error"))))
-    suites = ElementTree.Element("testsuites")
-    suites.append(suite)
-    ElementTree.indent(suites)
-    return ElementTree.tostring(suites, encoding="us-ascii", xml_declaration=True).decode()  # type: ignore[no-any-return]
+    return junit_document(suite)
 
 
 def as_github(matrix: Matrix) -> str:
