@@ -343,7 +343,9 @@ def test_an_output_layer_that_loading_ties_to_the_embeddings(bases, tmp_path):
     # From 5.0, loading leaves the two apart if the save has both.
     harmed = change_on_reload(build(tmp_path), CAUSAL.from_pretrained) > 0.01
     report = outsan.rehearse(build)
-    assert found(report) == [("reload-differs", "error", "lm_head.weight")] * harmed
+    assert codes(report) == [("reload-differs", "error")] * harmed
+    # Which of the two is lost depends on the release.
+    assert {each.path for each in report.findings} <= {"lm_head.weight", "model.embed_tokens.weight"}
     assert change_on_reload(fixed(build, *report.findings)(tmp_path), CAUSAL.from_pretrained) == 0
     assert outsan.rehearse(fixed(build, *report.findings)).findings == ()
 

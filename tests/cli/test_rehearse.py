@@ -182,20 +182,22 @@ def test_a_connection_after_training_is_not_tried(rehearse):
 
 
 def test_the_real_checkpoint_is_loaded(rehearse):
-    runs.run_of("real").train()
+    # Within one epoch, since transformers 4 really does resume a later one in another order.
+    runs.run_of("real", train_dataset=runs.texts(30)).train()
     body = """
-        trainer = run_of("real")
+        from tests.checks.runs import texts
+        trainer = run_of("real", train_dataset=texts(30))
         print("it stops at", trainer.train(resume_from_checkpoint="real/checkpoint-4").global_step)
     """
     status, report = rehearse(body, "--strict")
-    assert (status, report["skipped"], report["overwrites"]) == (0, {}, ["real/checkpoint-8"])
+    assert (status, report["skipped"], report["overwrites"]) == (0, {}, ["real/checkpoint-8"]), report
     assert "it stops at 7" in rehearse.err
 
     Path("real/checkpoint-4/optimizer.pt").write_bytes(b"cut short")
     with pytest.raises(Exception, match=r"(?i)pickl|load|stack|index"):
         runs.run_of("real").train("real/checkpoint-4")
     status, report = rehearse(body)
-    assert (status, found(report)) == (1, [("resume-step", "error", 5)])
+    assert (status, found(report)) == (1, [("resume-step", "error", 6)])
 
 
 @pytest.mark.newest

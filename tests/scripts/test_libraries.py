@@ -37,6 +37,7 @@ def test_a_run_in_a_folder_with_results(project, net):
 
         trainer(2).train()
         resumed = trainer(3)
+        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # For an old release's random state.
         try:
             resumed.train(resume_from_checkpoint=True)
         finally:

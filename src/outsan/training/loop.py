@@ -152,7 +152,8 @@ class _Loop:
         self._returned, self._preprocessed = list(returned.items()), batch.values.get("predictions")
         loss = batch.loss
         self.loss_is_unread = loss is not None and self._evaluation.loss is not None
-        if self.loss_is_unread and torch.is_tensor(loss):
+        # Also once the exact loss has been given up: transformers 4.37 joins only tensors of one class.
+        if self._options.loss != "stock" and torch.is_tensor(loss):
             loss = FollowedLoss.of(loss, partial(self._exact_loss, self._evaluation))
         return loss, returned.get("predictions"), returned.get("label_ids")
 

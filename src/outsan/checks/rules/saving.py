@@ -16,6 +16,10 @@ from outsan.checks.weight_facts import Reloaded
 
 _WHOLE_STATE = "# Make its state_dict and load_state_dict cover all of its state."
 _SAVE_THE_WEIGHT = "# The checkpoint lacks this weight. Add it to modules_to_save, or seed before it is made."
+_SAME_ORDER = (
+    "# Give each shuffle and split of the data a seed. After the first epoch, transformers 4 keeps the\n"
+    '# order only if it resumes at the end of an epoch, as with save_strategy="epoch".'
+)
 _NO_BEST = "trainer.args.load_best_model_at_end = False  # Load the best checkpoint yourself."
 _OTHER_CHECKPOINT = "# Resume from an earlier checkpoint, or from one that this model and optimizer saved."
 _NUMPY_GLOBALS = (
@@ -97,7 +101,7 @@ def resume_differs(resumed: Resumed | Uncompared, journal: Journal) -> Iterator[
     elif not resumed.same_batch:
         if resumed.random_data:
             raise Skipped("the weights and optimizer agree; the batches vary, so the loss was not compared")
-        yield differs("train_dataset", "the next batch", "# Give each shuffle and split of the data a seed.")
+        yield differs("train_dataset", "the next batch", _SAME_ORDER)
     elif other_loss:
         fix = "# Keep whatever the loss depends on, such as a counter, in a buffer, so that it is saved."
         yield differs(
