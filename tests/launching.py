@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import textwrap
@@ -23,13 +24,18 @@ def write(folder, body, preamble=PREAMBLE):
     (folder / "torchrun").write_text(f"#!{sys.executable}\nfrom torch.distributed.run import main\nmain()\n")
 
 
+def hear_ctrl_c():
+    """A shell's background job, which the tests may be, ignores it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def start(folder, *words):
     (scratch := folder.with_name(f"{folder.name[-8:]}t")).mkdir(exist_ok=True)
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": path, "STARTED_IN": str(folder)}
     command = [sys.executable, "-m", "outsan", "rehearse", "--format=json", *words]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=folder, env=variables, **pipes)
+    return subprocess.Popen(command, cwd=folder, env=variables, preexec_fn=hear_ctrl_c, **pipes)
 
 
 def rehearse(folder, *words):

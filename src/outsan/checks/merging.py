@@ -77,6 +77,8 @@ def judge_ranks(
             notes.append("What the ranks could not try was tried in one process.")
 
     together = judge(across)
+    if any(each.code == "ranks-differ" for each in together.findings):  # A checkpoint is then rank 0's alone.
+        findings = [each for each in findings if each.code != "resume-differs" or 0 in each.ranks]
     findings = in_order([*findings, *together.findings])
     codes = {finding.code for finding in findings}
     return dataclasses.replace(

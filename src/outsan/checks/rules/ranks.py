@@ -11,13 +11,13 @@ from outsan.checks.facts import BadConfig, OnlyOnRanks, Replicas, Stuck, Waiting
 from outsan.checks.failure import NOWHERE, relative
 from outsan.checks.journal import Journal
 from outsan.checks.report import Finding
-from outsan.checks.rules.rule import error, failed, rule, subject
+from outsan.checks.rules.rule import ddp_option, error, failed, rule, subject
 
 _THROUGH_THE_WRAPPER = re.compile(r"'DistributedDataParallel' object has no attribute '(\w+)'")
 # By what torch says.
 _FIXES = {
-    "Expected to have finished reduction": (
-        "trainer.args.ddp_find_unused_parameters = True  # Or freeze the weights that the loss does not use."
+    "Expected to have finished reduction": ddp_option(
+        "find_unused_parameters", True, "Or freeze the weights that the loss does not use."
     ),
     "Expected to mark a variable ready only once": (
         'trainer.args.gradient_checkpointing_kwargs = {"use_reentrant": False}'

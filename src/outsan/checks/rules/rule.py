@@ -102,3 +102,12 @@ def by_field(paths: Iterable[str]) -> dict[str, list[str]]:
 def _shared(paths: list[str]) -> str:
     levels = zip(*(path.split(".") for path in paths), strict=False)
     return ".".join(keys[0] for keys in takewhile(lambda keys: len(set(keys)) == 1, levels))
+
+
+def ddp_option(name: str, value: bool, comment: str) -> str:
+    """The fix that sets an option of DDP on a trainer that exists."""
+    return (
+        f"trainer.args.ddp_{name} = {value}  # {comment}\n"
+        "if trainer.accelerator.ddp_handler:  # A recent Trainer has read its arguments already.\n"
+        f"    trainer.accelerator.ddp_handler.{name} = {value}"
+    )

@@ -17,9 +17,9 @@ from outsan.checks.facts import (
 )
 from outsan.checks.journal import Journal, Skipped
 from outsan.checks.report import Finding
-from outsan.checks.rules.rule import PATCH, by_field, error, failed, rule, subject, warning
+from outsan.checks.rules.rule import PATCH, by_field, ddp_option, error, failed, rule, subject, warning
 
-_NO_BROADCAST = "trainer.args.ddp_broadcast_buffers = False  # Each rank then keeps its own statistics."
+_NO_BROADCAST = ddp_option("broadcast_buffers", False, "Each rank then keeps its own statistics.")
 _UNFREEZE_ADAPTERS = (
     "# Load a saved adapter with is_trainable=True, and freeze the model before adding one. Or:\n"
     "for name, weight in model.named_parameters():\n"
