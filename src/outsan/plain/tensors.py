@@ -39,12 +39,18 @@ def _transfer(tensors: list[Tensor], copy: bool, detach: bool, device: torch.dev
         return [(tensor.detach() if detach else tensor).to(device) for tensor in tensors]
     # A copy made in inference mode could never be changed in place or used for training afterwards.
     inference = not compiling() and torch.is_inference_mode_enabled()
+    if not (inference or True in [tensor.requires_grad for tensor in tensors]):
+        return _copy(tensors, device)  # The contexts would cost as much as copying a small tensor.
     with torch.inference_mode(False) if inference else nullcontext(), torch.set_grad_enabled(not detach):
-        if device is None and _can_clone_together(tensors):
-            return list(torch._foreach_clone(tensors, memory_format=torch.contiguous_format))
-        return [
-            tensor.to(device or tensor.device, copy=True, memory_format=_format(tensor)) for tensor in tensors
-        ]
+        return _copy(tensors, device)
+
+
+def _copy(tensors: list[Tensor], device: torch.device | None) -> list[Tensor]:
+    if device is not None:
+        return [tensor.to(device, copy=True, memory_format=_format(tensor)) for tensor in tensors]
+    if _can_clone_together(tensors):
+        return list(torch._foreach_clone(tensors, memory_format=torch.contiguous_format))
+    return [tensor.clone(memory_format=_format(tensor)) for tensor in tensors]
 
 
 def lacks(device: torch.device, dtype: torch.dtype) -> bool:

@@ -46,7 +46,12 @@ def leaves(tree: Plain) -> list[Any]:
 def refill(tree: Plain, values: Iterable[Any]) -> Plain:
     """A tree shaped like `tree` with `values` for leaves."""
     supply = iter(values)
-    return map_leaves(lambda _: next(supply), tree)
+    if type(tree) is not dict:
+        return map_leaves(lambda _: next(supply), tree)
+    # Written out, since most outputs are a small dict.
+    return {
+        key: refill(each, supply) if type(each) in CONTAINERS else next(supply) for key, each in tree.items()
+    }
 
 
 def nodes(tree: Plain, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
