@@ -46,11 +46,11 @@ def _transfer(tensors: list[Tensor], copy: bool, detach: bool, device: torch.dev
 
 
 def _copy(tensors: list[Tensor], device: torch.device | None) -> list[Tensor]:
-    if device is not None:
-        return [tensor.to(device, copy=True, memory_format=_format(tensor)) for tensor in tensors]
-    if _can_clone_together(tensors):
+    if device is not None or False in [_is_dense(tensor) for tensor in tensors]:
+        return [t.to(device or t.device, copy=True, memory_format=_format(t)) for t in tensors]
+    if len(tensors) >= 8 and hasattr(torch, "_foreach_clone"):  # torch 2.2 and 2.5 lack it.
         return list(torch._foreach_clone(tensors, memory_format=torch.contiguous_format))
-    return [tensor.clone(memory_format=_format(tensor)) for tensor in tensors]
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 def lacks(device: torch.device, dtype: torch.dtype) -> bool:
@@ -58,15 +58,12 @@ def lacks(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype in (torch.float64, torch.complex128) and device.type == "mps"
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 def _format(tensor: Tensor) -> torch.memory_format:
-    dense = tensor.layout is torch.strided and not tensor.is_nested
-    return torch.contiguous_format if dense else torch.preserve_format
-
-
-def _can_clone_together(tensors: list[Tensor]) -> bool:
-    if len(tensors) < 8 or not hasattr(torch, "_foreach_clone"):  # torch 2.2 and 2.5 lack it.
-        return False
-    return not any([tensor.is_nested or tensor.layout is not torch.strided for tensor in tensors])  # noqa: C419
+    return torch.contiguous_format if _is_dense(tensor) else torch.preserve_format
 
 
 def arange(numbers: range, device: torch.device) -> Tensor:
