@@ -88,6 +88,7 @@ def main():
         checks = {size: seconds_for(partial(outsan.check, build(folder, size))) for size in (100, 10**8)}
         trainer, clock = build(folder), Clock()
         trainer.add_callback(clock)
+        trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
     # The first step, which allocates the optimizer's state, is left out.
     step = (clock.times[-1] - clock.times[0]) / TIMED_STEPS

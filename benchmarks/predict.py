@@ -55,6 +55,7 @@ def main():
     report("a model that costs almost nothing, reduced", race(contestants(data, argmax), rounds=15))
 
     trainer = distilgpt2(16)
+    trainer.remove_callback(transformers.PrinterCallback)
     losses = {
         "outsan": lambda: outsan.patch(trainer).evaluate(),
         'loss="stock"': lambda: outsan.patch(trainer, loss="stock").evaluate(),

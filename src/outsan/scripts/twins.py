@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import inspect
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from outsan.scripts import no_gpu
 from outsan.scripts.hooks import wrapping
@@ -29,6 +31,8 @@ def tiny_twins(note: Note) -> Iterator[None]:
     `note` gets a sentence each time that something is replaced.
     """
     with (
+        # A twin's logits are as large as the real ones, and faulting in their pages takes a third of a step.
+        mock.patch.dict(os.environ, THP_MEM_ALLOC_ENABLE=os.environ.get("THP_MEM_ALLOC_ENABLE", "1")),
         no_gpu.on_cpu(note, partial(_load_model, note)),
         wrapping("peft.peft_model", "PeftModel.from_pretrained", partial(_load_adapter, note)),
         wrapping("peft.peft_model", "PeftModel.save_pretrained", partial(_save, note)),
