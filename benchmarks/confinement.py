@@ -24,6 +24,7 @@ SCRIPT = """
 import shutil, torch, transformers
 
 shutil.rmtree("out", ignore_errors=True)
+torch.manual_seed(0)
 config = transformers.GPT2Config(n_layer=2, n_embd=64, n_head=2, vocab_size=512, eos_token_id=0)
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(1, 512, (64, 32))]
 args = transformers.TrainingArguments("out", max_steps=1000, eval_strategy="steps", disable_tqdm=True)
@@ -41,12 +42,12 @@ pkgutil.resolve_name(function)(argument)
 """
 
 
-def rehearse(folder, *options, ok=True):
+def rehearse(folder, *options):
     os.chdir(folder)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         cli.main(["rehearse", "--format=json", *options, "train.py"])
     report = json.loads(output.getvalue())
-    if ok and not (report["ok"] and "resume" in report["tried"]):
+    if not (report["ok"] and "resume" in report["tried"]):
         sys.exit(f"Not every stage passed:\n{output.getvalue()}")
     return report
 

@@ -1,6 +1,9 @@
 """A rehearsal on two CPU ranks beside one on one, and how soon a hang is reported. Needs two cores."""
 
 import os
+import re
+import subprocess
+import sys
 import tempfile
 import time
 from functools import partial
@@ -11,15 +14,13 @@ from benchmarks.confinement import SCRIPT, rehearse
 from benchmarks.measuring import duration, heading, race, row, verdict
 
 TARGET_RATIO, TARGET_SECONDS = 1.5, 30
-# The finding quotes no time, so the rank that hangs leaves it in a pipe, which is not confined.
 HANG = """
 import time
 
 class Hang(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.is_world_process_zero:
-            with open({pipe!r}, "w") as pipe:
-                print(time.time(), file=pipe)
+            print("hangs at", time.time(), flush=True)
             trainer.evaluate()
 
 trainer.add_callback(Hang())
@@ -28,12 +29,12 @@ trainer.train()
 
 
 def seconds_to_report_a_hang(folder):
-    os.mkfifo(pipe := folder / "pipe")
-    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
-    (folder / "train.py").write_text(SCRIPT.partition("trainer.train()")[0] + HANG.format(pipe=str(pipe)))
-    [finding] = rehearse(folder, "--ranks=2", ok=False)["findings"]
-    assert finding["code"] == "rank-hang", finding
-    return time.time() - float(os.read(reader, 100).split()[0])
+    (folder / "train.py").write_text(SCRIPT.partition("trainer.train()")[0] + HANG)
+    command = [sys.executable, "-m", "outsan", "rehearse", "--ranks=2", "train.py"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if "error rank-hang" not in done.stdout:
+        sys.exit(f"The hang was not found:\n{done.stdout}")
+    return time.time() - float(re.search(r"hangs at ([\d.]+)", done.stderr)[1])
 
 
 def main():
