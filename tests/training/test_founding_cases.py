@@ -1,5 +1,7 @@
 """The reported failures: the plain Trainer raises on the versions that have them, and patched is exact."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
@@ -55,7 +57,10 @@ def test_a_the_plain_trainer_cannot_join_a_tuple_cache():
 @needs("Idefics2Config")
 def test_a_patched():
     trainer = outsan.patch(founding.case_a(), drop="past_key_values")
-    trainer.evaluate()
+    # There the model's loss ignores the image token in place of -100, so it is no plain cross-entropy.
+    own_loss = Version(transformers.__version__).release[:2] == (4, 40)
+    with pytest.warns(outsan.OutsanWarning, match="the trainer's own") if own_loss else nullcontext():
+        trainer.evaluate()
     assert_same(trainer.compute_metrics.last.predictions, expected_predictions(trainer))
     labels = stack(batch["labels"] for batch in batches(trainer.eval_dataset))
     assert_same(trainer.compute_metrics.last.label_ids, labels)
