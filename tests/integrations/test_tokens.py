@@ -8,7 +8,7 @@ from packaging.version import Version
 import outsan
 from tests.checks.counting import END, START, llama, spelled, tokenizer
 from tests.checks.runs import codes
-from tests.checks.test_tokens import TOKEN_CODES
+from tests.checks.test_tokens import assert_sound
 
 pytestmark = pytest.mark.skipif(Version(trl.__version__).major < 1, reason="written for TRL 1")
 
@@ -38,12 +38,6 @@ def sft(columns, adds_start=False, **options):
         return trl.SFTTrainer(llama(), config, train_dataset=data, processing_class=words)
 
     return build
-
-
-def assert_sound(build):
-    report = outsan.rehearse(build)
-    assert not report.findings, report
-    assert not TOKEN_CODES & set(report.skipped), report
 
 
 def test_rendered_text_that_has_its_start_token_already():
