@@ -76,7 +76,7 @@ def test_the_step_of_the_manual(action):
     (steps,) = (block.text for block in blocks(ROOT / "docs" / "gate.md") if block.language == "yaml")
     done = action(**yaml.load(steps, yaml.BaseLoader)[-1]["with"])
     assert done.returncode == 1
-    assert "::error file=train.py,line=10," in done.stdout
+    assert "::error title=outsan label-shift,file=train.py,line=10::" in done.stdout
 
 
 def test_a_command_line_and_ranks(tmp_path, action):
