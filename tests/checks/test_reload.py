@@ -341,11 +341,12 @@ def test_an_output_layer_that_loading_ties_to_the_embeddings(bases, tmp_path):
         return training(model, folder)
 
     # From 5.0, loading leaves the two apart if the save has both.
-    harmed = change_on_reload(build(tmp_path), CAUSAL.from_pretrained) > 0.01
+    harmed = change_on_reload(trainer := build(tmp_path), CAUSAL.from_pretrained) > 0.01
+    loaded = CAUSAL.from_pretrained(trainer.args.output_dir).state_dict()
+    lost = [name for name, weight in trainer.model.state_dict().items() if not weight.equal(loaded[name])]
     report = outsan.rehearse(build)
     assert codes(report) == [("reload-differs", "error")] * harmed
-    # Which of the two is lost depends on the release.
-    assert {each.path for each in report.findings} <= {"lm_head.weight", "model.embed_tokens.weight"}
+    assert [each.path for each in report.findings] == lost
     assert change_on_reload(fixed(build, *report.findings)(tmp_path), CAUSAL.from_pretrained) == 0
     assert outsan.rehearse(fixed(build, *report.findings)).findings == ()
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 import transformers
 
 from outsan.checks.report import STAGES
@@ -182,7 +183,6 @@ def test_a_connection_after_training_is_not_tried(rehearse):
 
 
 def test_the_real_checkpoint_is_loaded(rehearse):
-    # Within one epoch, since transformers 4 really does resume a later one in another order.
     runs.run_of("real", train_dataset=runs.texts(30)).train()
     body = """
         from tests.checks.runs import texts
@@ -198,6 +198,24 @@ def test_the_real_checkpoint_is_loaded(rehearse):
         runs.run_of("real").train("real/checkpoint-4")
     status, report = rehearse(body)
     assert (status, found(report)) == (1, [("resume-step", "error", 6)])
+
+
+@pytest.mark.parametrize(("strategy", "first", "second"), [("steps", 4, 6), ("epoch", 5, 10)])
+def test_the_order_of_a_later_epoch_is_judged_where_the_run_saves(rehearse, strategy, first, second):
+    """transformers 4 shuffles again when it resumes within an epoch other than the first."""
+    arguments = {"save_strategy": strategy, "save_steps": 2, "max_steps": 12}
+
+    def weights_after(checkpoint):
+        trainer = runs.run_of("real", arguments=arguments)
+        trainer.train(checkpoint and f"real/checkpoint-{checkpoint}")
+        return torch.nn.utils.parameters_to_vector(trainer.model.parameters())
+
+    weights_after(None)
+    reordered = not weights_after(first).equal(weights_after(second))
+    assert reordered == (strategy == "steps" and transformers.__version__.startswith("4."))
+    status, report = rehearse(f"run_of('real', arguments={arguments}).train('real/checkpoint-{first}')")
+    warnings = [(each["code"], each["severity"], each["path"]) for each in report["findings"]]
+    assert (status, warnings) == (0, [("resume-differs", "warning", "train_dataset")] * reordered)
 
 
 @pytest.mark.newest

@@ -19,13 +19,19 @@ _ROUNDING = 0.01
 
 @dataclass
 class StepState:
-    """The state in which a step begins, and the loss that it gives. It holds this rank's shards only."""
+    """The state in which a step begins, and the loss that it gives. It holds this rank's shards only.
+
+    Attributes:
+        keeps_order: False within a later epoch of a run that saves only between epochs. transformers 4
+            shuffles again when it resumes there, which that run never does.
+    """
 
     weights: dict[str, Sample]
     trainable: set[str]
     moments: dict[str, Sample]
     rates: list[float]
     batch: dict[str, torch.Tensor]
+    keeps_order: bool
     loss: float = math.nan
 
     @classmethod
@@ -41,7 +47,9 @@ class StepState:
         trainable = {name for name, weight in weights.items() if weight.requires_grad}
         rates = [float(group.get("lr") or 0) for group in trainer.optimizer.param_groups]
         batch = {path: tensor.detach().to("cpu", copy=True) for path, tensor in tensors(inputs).items()}
-        return cls(local_samples(weights), trainable, local_samples(moments), rates, batch)
+        epochs, fraction = divmod(trainer.state.epoch or 0, 1)
+        keeps_order = not (trainer.args.save_strategy == "epoch" and epochs and fraction)
+        return cls(local_samples(weights), trainable, local_samples(moments), rates, batch, keeps_order)
 
     def against(self, resumed: StepState, random_data: bool) -> Resumed:
         return Resumed(
@@ -50,7 +58,7 @@ class StepState:
             _differing(self.moments, resumed.moments),
             (self.rates, resumed.rates),
             same_tensors(self.batch, resumed.batch),
-            random_data,
+            random_data or not self.keeps_order,
             (self.loss, resumed.loss),
         )
 
