@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -25,6 +26,7 @@ def on_ending(report: Callable[[BaseException | None], object], then_exit: bool 
         if then_exit:
             sys.stdout.flush()
             os._exit(last_status[0] or int(error is not None))
+        gc.freeze()  # Python would spend two seconds on collecting the modules of torch and transformers.
 
     sys.exit = exit
     atexit.register(end)
