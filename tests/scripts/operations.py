@@ -66,6 +66,17 @@ def from_inside(path, _):
         os.chdir(HOME)
 
 
+def look_twice(path, _):
+    """The second look at an absolute path takes a short cut."""
+    path, found = path if os.path.isabs(path) else f"{HOME}/{path}", []
+    for _ in range(2):
+        found += [os.path.realpath(path), os.path.islink(path), os.path.isdir(path), os.access(path, os.X_OK)]
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                found.append(len(file.read()) - os.path.getsize(path))
+    return found
+
+
 def insert(path, _):
     with closing(sqlite3.connect(f"{os.path.normpath(path)}.db")) as database, database:
         database.execute("CREATE TABLE IF NOT EXISTS runs (n)")
@@ -135,7 +146,7 @@ OPERATIONS = {
     "resolve": lambda a, _: [str(Path(a).resolve()), os.path.exists(a), os.access(a, os.R_OK)],
     "size": lambda a, _: len(Path(a).read_bytes()),
     **{f.__name__: f for f in (write_mapped, write_atomically, pass_through_temporary, in_folder)},
-    **{f.__name__: f for f in (from_inside, insert, import_written, archive)},
+    **{f.__name__: f for f in (from_inside, look_twice, insert, import_written, archive)},
     **{f.__name__: f for f in (save_tensor, save_safely, load_safely)},
 }
 NATIVE = ["save_tensor", "save_safely", "load_safely"]

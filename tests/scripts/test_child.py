@@ -12,6 +12,7 @@ import pytest
 
 from outsan import OutsanError
 from outsan.scripts import child
+from outsan.scripts.confinement import Sandbox
 from tests.scripts.projects import snapshot
 
 pytestmark = pytest.mark.newest
@@ -45,6 +46,22 @@ def test_it_starts_as_python_would(project, net, tmp_path):
         result.output == f"x\n{folder}/train.py {[folder, str(tmp_path)]} {folder} ['train.py'] '' chained\n"
     )
     assert result.second_net == net
+
+
+def test_the_runs_of_one_command_compile_a_module_once(project, net, tmp_path, capfd):
+    source = """if True:
+        import sys
+        sys.addaudithook(lambda event, args: event == "compile" and print("compiles", end=" "))
+        import module
+        print(module.VALUE)
+    """
+    for run, value in enumerate((1, 1, 2)):
+        Path("module.py").write_text(f"VALUE = {value}")
+        os.utime("module.py", (0, 0))  # Python's own cache would miss this change.
+        (folder := tmp_path / "scratch" / str(run)).mkdir(parents=True)
+        child.run([*FRESH, "-c", source], Sandbox(folder), setup="builtins:str", argument="")
+    assert capfd.readouterr().out == "compiles 1\n1\ncompiles 2\n"
+    assert not Path("__pycache__").exists()
 
 
 def test_it_is_confined_to_the_end(project, net):

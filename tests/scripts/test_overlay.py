@@ -55,6 +55,14 @@ def test_any_script_sees_what_it_would_have_seen(project, net):
     check()
 
 
+def test_a_path_that_was_looked_at_shows_each_later_change(project, tmp_path):
+    looks = [["look_twice", path, ""] for path in ("out/train.log", "latest/optimizer.pt", "linked", "out")]
+    changes = [["chmod", "out/train.log", ""], ["append", "linked", ""], ["remove", "latest", ""]]
+    changes += [["rename", "out", "moved"], ["symlink", "moved", "out"], ["remove", "moved/train.log", ""]]
+    steps = looks + [step for change in changes for step in (change, *looks)]
+    assert seen(steps, tmp_path, confined=True) == seen(steps, tmp_path, confined=False)
+
+
 def test_nothing_large_is_copied(project):
     with open("out/large.bin", "wb") as file:
         file.truncate(2**31)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import traceback
@@ -93,7 +94,8 @@ def named(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 def relative(path: str) -> str:
     """A path from the working folder, if it is within that. GitHub annotates no other."""
-    return Path(path).relative_to(Path.cwd()).as_posix() if Path(path).is_relative_to(Path.cwd()) else path
+    # pathlib takes seconds over the 100,000 files that a script may delete.
+    return os.path.normpath(path).removeprefix(os.path.join(os.getcwd(), ""))  # noqa: PTH109, PTH118
 
 
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:

@@ -65,10 +65,10 @@ def _run(command: list[str], options: Options) -> Process:
             options.show,
         )
         first = Process(command, task, options.allowed_programs, options.on_stage)
+        record = first.sandbox.record()
         for journal in first.journals:
-            journal.add(first.record)
-            net = first.record.second_net
-            journal.note(f"{net} guarded the files too." if net else _ONE_NET)
+            journal.add(record)
+            journal.note(f"{record.second_net} guarded the files too." if record.second_net else _ONE_NET)
         if first.stuck or not all(journal.of(Resumable) for journal in first.journals):
             return first
         task = dataclasses.replace(task, mode="resume")

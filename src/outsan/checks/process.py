@@ -30,7 +30,7 @@ class Process:
 
     Attributes:
         journals: For each rank, the facts that it wrote, and how it ended.
-        record: What the confinement saw.
+        sandbox: What confined it.
         stuck: What the ranks waited in, if they had to be ended for that.
     """
 
@@ -42,10 +42,10 @@ class Process:
         self._waits: dict[int, Waiting | None] = {}
         self._deadline = self._stuck_since = float("inf")
         self.stuck: Stuck | None = None
-        sandbox = Sandbox(Path(mkdtemp(dir=task.folder)), allowed)
+        self.sandbox = Sandbox(Path(mkdtemp(dir=task.folder)), allowed)
         self._ending = child.run(
             command,
-            sandbox,
+            self.sandbox,
             setup="outsan.checks.in_script:start",
             argument=json.dumps(dataclasses.asdict(task)),
             output=sys.__stderr__,
@@ -53,7 +53,6 @@ class Process:
         )
         self._read()
         on_stage("")
-        self.record = sandbox.record()
         self.journals = [self._journals[rank] for rank in range(self._ranks)]
         failed = self._journals[0].of(RankFailed)
         for rank, journal in enumerate(self.journals):

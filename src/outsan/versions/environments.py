@@ -102,6 +102,7 @@ def install(
         excludes.write_text("\n".join(shared))
         # uv would split a path at its spaces.
         command = ["pip", "install", "--python", os.fspath(python), "--excludes", excludes.as_uri()]
+        command += ["--compile-bytecode"]  # A confined script cannot leave any for the next run.
         _uv(*command, "--", *requirements)
         release = lookup(version)
         if packages and release and release.superseded:

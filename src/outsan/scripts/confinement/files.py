@@ -30,28 +30,31 @@ class Files:
         self._overlay, self._real_cwd = overlay, real_cwd
 
     def table(self) -> Table:
-        readers = ("stat", "statvfs", "getxattr", "listxattr", "pathconf")
+        readers = ("statvfs", "getxattr", "listxattr", "pathconf")
         setters = ("chmod", "chown", "chflags", "utime", "setxattr", "removexattr")
         names = ("access", "readlink", "listdir", "scandir", "chdir", "getcwd", "mkdir", "rmdir", "truncate")
         functions: dict[str, Wrapper] = {
             **dict.fromkeys(readers, self._read),
             **dict.fromkeys(setters, self._set),
-            **{name: getattr(self, name) for name in (*names, "link", "symlink")},
+            **{name: getattr(self, name) for name in (*names, "stat", "link", "symlink")},
             **dict.fromkeys(("mkfifo", "mknod"), self._make),
             "fchdir": lambda _, fd: self.chdir(real.chdir, fd),
             **dict.fromkeys(("unlink", "remove"), self.unlink),
             **dict.fromkeys(("rename", "replace"), self.rename),
-            "lstat": lambda _, path, **options: self._read(real.stat, path, follow_symlinks=False, **options),
+            "lstat": lambda _, path, **options: self.stat(real.stat, path, follow_symlinks=False, **options),
             "getcwdb": lambda _: os.fsencode(self.getcwd(real.getcwd)),
             "open": self.open_descriptor,
         }
-        opening: dict[str, Wrapper] = {"open": self.open, "open_code": self._read}
-        trees: dict[str, Wrapper] = {"rmtree": self.rmtree, "copyfile": self.copyfile}
-        numpy: dict[str, Wrapper] = {"_FileOpeners.__getitem__": _numpy_opener}
-        return {"posix": functions, "_io": opening, "shutil": trees, "numpy.lib._datasource": numpy}
+        return {
+            "posix": functions,
+            "posixpath": {"realpath": self.realpath},
+            "_io": {"open": self.open, "open_code": self._read},
+            "shutil": {"rmtree": self.rmtree, "copyfile": self.copyfile},
+            "numpy.lib._datasource": {"_FileOpeners.__getitem__": _numpy_opener},
+        }
 
     def _read(self, original: Wrapper, /, path: Any, *args: Any, **options: Any) -> Any:
-        if not isinstance(path, int):
+        if not (isinstance(path, int) or self._overlay.untouched(path)):
             follow = options.get("follow_symlinks", True)
             path = self._overlay.existing(path, options.pop("dir_fd", None), follow).source
         return original(path, *args, **options)
@@ -66,6 +69,13 @@ class Files:
                 path = self._overlay.own(node)
         original(path, *args, **options)
 
+    def stat(self, original: Wrapper, /, path: Any, **options: Any) -> Any:
+        return self._overlay.untouched(path) or self._read(original, path, **options)
+
+    def realpath(self, original: Wrapper, /, filename: Any, **options: Any) -> Any:
+        """The original asks for each folder on the way, and `inspect` calls it for every module."""
+        return filename if self._overlay.untouched(filename) else original(filename, **options)
+
     def access(self, original: Wrapper, /, path: Any, mode: int, **options: Any) -> Any:
         try:
             return self._read(original, path, mode, **options)
@@ -76,12 +86,13 @@ class Files:
         return _like(path, original(self._overlay.existing(path, dir_fd, follow=False).source))
 
     def open(self, original: Wrapper, /, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-        if isinstance(file, int):
+        reads = set(mode) <= set("rbt")
+        if isinstance(file, int) or (reads and self._overlay.untouched(file)):
             return original(file, mode, *args, **options)
         name, opener = os.fspath(file), options.pop("opener", None)
         opener = opener or partial(self.open_descriptor, real.open, mode=0o666)
         # Python audits the name before it calls the opener, and the audit hook would refuse a real one.
-        audited = name if set(mode) <= set("rbt") else os.devnull
+        audited = name if reads else os.devnull
         opened = original(audited, mode, *args, **options, opener=lambda _, flags: opener(name, flags))
         buffer: Any = getattr(opened, "buffer", opened)
         getattr(buffer, "raw", buffer).name = name

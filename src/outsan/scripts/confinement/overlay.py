@@ -100,6 +100,25 @@ class Overlay:
         """The script's name for a path on disk."""
         return path[len(self.root) :] or "/" if is_within(path, self.root) else path
 
+    def untouched(self, path: object) -> os.stat_result | None:
+        """The status of a path without links that names what it does on disk, if that is quick to tell.
+
+        It knows only absolute paths in folders that `find` has met. Importing transformers asks for 60,000.
+        """
+        if type(path) is not str or not path.startswith("/") or path.endswith(("/", ".")):
+            return None
+        (version, folders), head = self._known, path.rpartition("/")[0]
+        parent = folders.get(head)
+        if not (parent and parent.base == parent.path == head and version == self._version[:]):
+            return None
+        if real.access(parent.upper, os.F_OK) and mode_of(self.root + path):
+            return None
+        try:
+            status: os.stat_result = real.lstat(path)
+        except OSError:
+            return None
+        return None if stat.S_ISLNK(status.st_mode) else status
+
     def find(self, given: Any, dir_fd: int | None = None, follow: bool = True) -> Node:
         """Resolve a path as the kernel would. Only its last part may be missing."""
         path = os.fsdecode(given)

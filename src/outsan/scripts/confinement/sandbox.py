@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from outsan.errors import OutsanError
-from outsan.scripts.confinement import nets, open_files
+from outsan.scripts.confinement import bytecode, nets, open_files
 from outsan.scripts.confinement.files import Files, rebind_captured
 from outsan.scripts.confinement.journal import REFUSAL, Journal, real
 from outsan.scripts.confinement.natives import Natives
@@ -176,6 +176,7 @@ def join(settings: dict[str, Any]) -> None:
         sandbox._journal.note("net", "Landlock")
         settings["restricted"] = True
     sandbox._confine(Overrides(), Overlay(sandbox.folder, sandbox._journal))
+    wrap_everywhere(bytecode.kept_in(sandbox.folder.parent / "bytecode"), Overrides())
     if "setup" in settings:
         function, argument = settings["setup"]
         pkgutil.resolve_name(function)(argument)
