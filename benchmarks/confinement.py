@@ -1,6 +1,7 @@
 """What the confinement adds to `outsan rehearse`, in an empty folder and in a large one.
 
 The model is small, so that imports and saves, which the confinement slows, are most of the time.
+Times are CPU seconds, user and system.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.measuring import MIB, duration, heading, race, row, verdict
+from benchmarks.measuring import MIB, duration, heading, on_one_core, row, verdict
 from outsan import cli
 from outsan.scripts.confinement import Sandbox, sandbox
 
@@ -57,9 +58,10 @@ def rehearse_unconfined(folder, startup):
         rehearse(folder)
 
 
-def rehearse_large(folder, scratch_sizes, record=Sandbox.record):
+def rehearse_large(folder, sizes, record=Sandbox.record):
     def measure(self):
-        scratch_sizes.append(sum(path.lstat().st_size for path in self.folder.rglob("*")))
+        with sizes.open("a") as file:
+            print(sum(path.lstat().st_size for path in self.folder.rglob("*")), file=file)
         return record(self)
 
     with mock.patch.object(Sandbox, "record", measure):
@@ -76,7 +78,6 @@ def fill(folder):
 
 
 def main():
-    home, scratch_sizes = Path.cwd(), []
     with tempfile.TemporaryDirectory() as root:
         plain, empty, large, startup = (Path(root, name) for name in ("plain", "empty", "large", "startup"))
         for folder in (plain, empty, large):
@@ -88,10 +89,10 @@ def main():
         contestants = {
             "plain": partial(rehearse_unconfined, plain, startup),
             "empty": partial(rehearse, empty),
-            "large": partial(rehearse_large, large, scratch_sizes),
+            "large": partial(rehearse_large, large, sizes := Path(root, "sizes")),
         }
-        times = race(contestants, rounds=3)
-        os.chdir(home)
+        times = on_one_core(contestants)
+        scratch = max(map(int, sizes.read_text().split()))
 
     share, seconds = times["empty"] / times["plain"] - 1, times["large"] - times["plain"]
     heading("Confinement", ("rehearsal", "time", "added", "target"))
@@ -101,6 +102,6 @@ def main():
     row(
         f"deleting {FILES:,} files of {BYTES / 1e9:.0f} GB in all",
         duration(times["large"]),
-        f"{seconds:.1f} s, and {max(scratch_sizes) / MIB:.1f} MiB of scratch",
+        f"{seconds:.1f} s, and {scratch / MIB:.1f} MiB of scratch",
         verdict(f"{TARGET_SECONDS} s", seconds <= TARGET_SECONDS),
     )

@@ -2,8 +2,10 @@
 
 import gc
 import multiprocessing
+import os
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 MIB = 2**20
@@ -19,6 +21,22 @@ def race(contestants, *, rounds, calls=1):
                 function()
             best[name] = min(best[name], (time.perf_counter() - start) / calls)
     return best
+
+
+def on_one_core(contestants):
+    """The CPU seconds of each, with its children.
+
+    They share one core at the same time, so that even a machine whose speed keeps changing is alike for all.
+    """
+    pin = (0, {min(os.sched_getaffinity(0))})
+    with ProcessPoolExecutor(len(contestants), initializer=os.sched_setaffinity, initargs=pin) as pool:
+        return dict(zip(contestants, pool.map(_cpu_seconds, contestants.values()), strict=True))
+
+
+def _cpu_seconds(function):
+    before = sum(os.times()[:4])
+    function()
+    return sum(os.times()[:4]) - before
 
 
 def alone(function, *args):

@@ -99,7 +99,7 @@ def python(*arguments):
 def rehearse(*arguments):
     output, seconds, peak = python("-m", "outsan", "rehearse", "--format=json", *arguments)
     report = json.loads(output)
-    if "bad-example" in report["skipped"] or not {"reload", "resume"} <= {*report["tried"]}:
+    if report["skipped"] or not {"reload", "resume"} <= {*report["tried"]}:
         sys.exit(f"Not every stage ran:\n{output}")
     return report, seconds, peak
 
