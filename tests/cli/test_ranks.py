@@ -155,6 +155,14 @@ def test_one_rank_crashes(tmp_path):
 
 
 @pytest.mark.slow
+def test_ranks_exit_with_a_status_after_training(tmp_path):
+    write(tmp_path, "run_of('out').train()\nraise SystemExit(3)")
+    (finding,) = rehearse(tmp_path, "--ranks=2", "train.py")["findings"]
+    assert (finding["code"], finding["severity"]) == ("after-training", "warning")
+    assert "exits with status 3" in finding["message"]
+
+
+@pytest.mark.slow
 def test_a_failure_that_one_process_has_too_keeps_its_code_and_its_fix(tmp_path):
     write(tmp_path, "model = gpt2()\nmodel.generation_config.top_k = 3\nrun_of('out', model).train()")
     report = rehearse(tmp_path, "--ranks=2", "train.py")

@@ -3,30 +3,48 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import gc
 import os
 import sys
+import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
+
+
+class _Exit(SystemExit):
+    """Stands for `SystemExit`. Python calls no hook for an uncaught one, but it does read its code."""
+
+    last: ClassVar[tuple[int, BaseException | None]] = 0, None
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name == "code":
+            status = value if isinstance(value, int) else int(value is not None)
+            # Hydra, Click and many a `main` catch an exception, print it and exit.
+            handled = self.__cause__ if self.__suppress_context__ else self.__context__
+            _Exit.last = status, handled if status else None
+        return value
+
+
+def _exit(status: Any = None, /) -> NoReturn:
+    raise _Exit(status)
 
 
 def on_ending(report: Callable[[BaseException | None], object], then_exit: bool = False) -> None:
     """At exit, after the script's own handlers, call `report` with the exception that ended it, if any."""
-    handled, last_status = list[BaseException | None]([None]), [0]
-
-    def exit(status: Any = None, /) -> NoReturn:
-        # Hydra, Click and many a `main` catch an exception, print it and exit.
-        handled[0] = sys.exc_info()[1] if status else None
-        last_status[0] = status if isinstance(status, int) else int(status is not None)
-        raise SystemExit(status)
 
     def end() -> None:
+        status, handled = _Exit.last
         # Python sets `last_value` before it calls `excepthook`, which the script may replace.
-        report(error := getattr(sys, "last_value", None) or handled[0])
+        report(error := getattr(sys, "last_value", None) or handled)
         if then_exit:
             sys.stdout.flush()
-            os._exit(last_status[0] or int(error is not None))
+            os._exit(status or int(error is not None))
         gc.freeze()  # Python would spend two seconds on collecting the modules of torch and transformers.
 
-    sys.exit = exit
+    _Exit.__module__, _Exit.__name__, _Exit.__qualname__ = "builtins", "SystemExit", "SystemExit"
+    vars(builtins)["SystemExit"], sys.exit = _Exit, _exit
+    in_thread = threading.excepthook  # It is silent for the real class alone.
+    threading.excepthook = lambda raised: raised.exc_type is _Exit or in_thread(raised)
     atexit.register(end)
