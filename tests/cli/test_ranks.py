@@ -154,12 +154,35 @@ def test_one_rank_crashes(tmp_path):
     assert "killed by SIGABRT" in report["findings"][0]["message"]
 
 
+@pytest.mark.parametrize(
+    ("line", "evidence"),
+    [
+        ("raise SystemExit(3)", "exits with status 3"),
+        pytest.param("assert trainer.state.global_step > 99", "AssertionError", marks=pytest.mark.slow),
+    ],
+)
+def test_the_first_rank_to_fail_after_training_does_not_cut_the_others_short(tmp_path, line, evidence):
+    body = "trainer = run_of('out')\ntrainer.train()\ntime.sleep(3 * trainer.is_world_process_zero())\n"
+    write(tmp_path, body + line)
+    report = rehearse(tmp_path, "--ranks=2", "train.py")
+    (finding,) = report["findings"]
+    assert (finding["code"], finding["severity"], finding["ranks"]) == ("after-training", "warning", [0, 1])
+    assert evidence in finding["message"]
+    assert {"reload", "resume", "script"} <= {*report["tried"]}
+
+
 @pytest.mark.slow
-def test_ranks_exit_with_a_status_after_training(tmp_path):
-    write(tmp_path, "run_of('out').train()\nraise SystemExit(3)")
-    (finding,) = rehearse(tmp_path, "--ranks=2", "train.py")["findings"]
-    assert (finding["code"], finding["severity"]) == ("after-training", "warning")
-    assert "exits with status 3" in finding["message"]
+def test_a_rank_that_fails_after_training_is_not_also_a_hang(tmp_path):
+    body = """
+        trainer = run_of("out", arguments={"save_strategy": "no"})
+        trainer.train()
+        ["only one"][trainer.args.process_index].upper()
+        trainer.predict(texts())
+    """
+    write(tmp_path, body)
+    report = rehearse(tmp_path, "--ranks=2", "train.py")
+    assert [each[2:] for each in found(report)] == [(5, [1])]
+    assert "IndexError" in report["findings"][0]["message"]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 
 WATCH = """\
 from outsan.scripts.ending import on_ending
-on_ending(lambda error: print(type(error).__name__), then_exit={})
+on_ending(lambda error, status: print(type(error).__name__, status))
 """
 HANDLED = "try:\n    1 / 0\nexcept ArithmeticError as error:\n    "
 
@@ -17,7 +17,6 @@ def run(source):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("then_exit", [False, True])
 @pytest.mark.parametrize(
     ("source", "error"),
     [
@@ -39,7 +38,7 @@ def run(source):
         ("threading.Thread(target=sys.exit, args=[3]).start()", "NoneType"),
     ],
 )
-def test_the_status_is_kept_and_the_exception_is_reported(source, error, then_exit):
-    plain, watched = run(source), run(WATCH.format(then_exit) + source)
-    assert (watched.returncode, watched.stdout.strip()) == (plain.returncode, error)
+def test_the_exception_and_the_status_are_reported(source, error):
+    plain, watched = run(source), run(WATCH + source)
+    assert (watched.returncode, watched.stdout.strip()) == (plain.returncode, f"{error} {plain.returncode}")
     assert bool(watched.stderr) == bool(plain.stderr)

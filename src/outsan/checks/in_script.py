@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from outsan.checks.facts import Finished, Resumable, ScriptRaised
+from outsan.checks.facts import Exited, Finished, Resumable, ScriptRaised
 from outsan.checks.failure import Failure
 from outsan.checks.formats import inert
 from outsan.checks.journal import Journal, JournalFile
@@ -75,9 +75,20 @@ def start(argument: str) -> None:
     _hooks.enter_context(origins.recording())
     _hooks.enter_context(given_rows.counting())
     _hooks.enter_context(on_each_call(_Gate(task, journal, rank).answer))
-    # gloo's threads can abort a process while Python takes it apart.
-    on_ending(lambda error: error and journal.add(_script_raised(error)), then_exit=is_one_of_several)
+    on_ending(partial(_end, journal, is_one_of_several))
     sys.excepthook = lambda *info: print(inert("".join(traceback.format_exception(*info))), file=sys.stderr)
+
+
+def _end(journal: Journal, is_one_of_several: bool, error: BaseException | None, status: int) -> None:
+    if error:
+        journal.add(_script_raised(error))
+    if is_one_of_several:
+        if journal.stage == "script":  # Given a status, the launcher would end ranks that have stages left.
+            if status and not error and not journal.of(Finished):
+                journal.add(Exited(status))
+            status = 0
+        sys.stdout.flush()
+        os._exit(status)  # gloo's threads can abort a process while Python takes it apart.
 
 
 class _Gate:

@@ -41,7 +41,7 @@ class Journal(list[object]):
 
     def __init__(self, forward: Callable[[object], None] = lambda fact: None) -> None:
         super().__init__()
-        self._forward, self._stage = forward, "start"
+        self._forward, self.stage = forward, "start"
 
     def add(self, fact: Fact) -> Fact:
         self.append(fact)
@@ -60,12 +60,12 @@ class Journal(list[object]):
             self.add(Tried(stage))
 
     def enter(self, stage: str) -> None:
-        if stage != self._stage:
-            self._stage = self.add(Entered(stage)).stage
+        if stage != self.stage:
+            self.stage = self.add(Entered(stage)).stage
 
     @contextmanager
     def during(self, stage: str) -> Iterator[None]:
-        outer = self._stage
+        outer = self.stage
         self.enter(stage)
         try:
             yield

@@ -55,7 +55,7 @@ def start(argument: str) -> None:
         _hooks.enter_context(tiny_twins(replaced.append))
     _hooks.enter_context(loads.watching())
     _hooks.enter_context(on_each_call(examine))
-    on_ending(lambda error: None if calls else _answer(job, partial(fail, error)))
+    on_ending(lambda error, _: None if calls else _answer(job, partial(fail, error)))
     if role == "control":
         # Releases initialise weights differently, so data that is drawn afterwards is random too.
         torch.nn.modules.module.register_module_parameter_registration_hook(draw)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import builtins
 import gc
-import os
 import sys
 import threading
 from collections.abc import Callable
@@ -31,16 +30,14 @@ def _exit(status: Any = None, /) -> NoReturn:
     raise _Exit(status)
 
 
-def on_ending(report: Callable[[BaseException | None], object], then_exit: bool = False) -> None:
-    """At exit, after the script's own handlers, call `report` with the exception that ended it, if any."""
+def on_ending(report: Callable[[BaseException | None, int], object]) -> None:
+    """After the script's own exit handlers, `report` the exception that ended it, if any, and its status."""
 
     def end() -> None:
         status, handled = _Exit.last
         # Python sets `last_value` before it calls `excepthook`, which the script may replace.
-        report(error := getattr(sys, "last_value", None) or handled)
-        if then_exit:
-            sys.stdout.flush()
-            os._exit(status or int(error is not None))
+        error = getattr(sys, "last_value", None) or handled
+        report(error, status or int(error is not None))
         gc.freeze()  # Python would spend two seconds on collecting the modules of torch and transformers.
 
     _Exit.__module__, _Exit.__name__, _Exit.__qualname__ = "builtins", "SystemExit", "SystemExit"
