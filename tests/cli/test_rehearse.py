@@ -11,9 +11,11 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
+import accelerate
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from outsan.checks.report import STAGES
 from outsan.cli import main
@@ -202,7 +204,11 @@ def test_the_real_checkpoint_is_loaded(rehearse):
 
 @pytest.mark.parametrize(("strategy", "first", "second"), [("steps", 4, 6), ("epoch", 5, 10)])
 def test_the_order_of_a_later_epoch_is_judged_where_the_run_saves(rehearse, strategy, first, second):
-    """transformers 4 shuffles again when it resumes within an epoch other than the first."""
+    """Some releases shuffle again when they resume within an epoch other than the first."""
+    # The sampler has a seed from 4.38. From accelerate 1.7, it takes its epoch from the loader that skips
+    # batches. transformers 5 tells the epoch to that loader, and transformers 4 to the one that it replaces.
+    release, of_accelerate = (Version(each.__version__).release for each in (transformers, accelerate))
+    shuffles = release < (4, 38) or (release < (5,)) == (of_accelerate >= (1, 7))
     arguments = {"save_strategy": strategy, "save_steps": 2, "max_steps": 12}
 
     def weights_after(checkpoint):
@@ -212,7 +218,7 @@ def test_the_order_of_a_later_epoch_is_judged_where_the_run_saves(rehearse, stra
 
     weights_after(None)
     reordered = not weights_after(first).equal(weights_after(second))
-    assert reordered == (strategy == "steps" and transformers.__version__.startswith("4."))
+    assert reordered == (strategy == "steps" and shuffles)
     status, report = rehearse(f"run_of('real', arguments={arguments}).train('real/checkpoint-{first}')")
     warnings = [(each["code"], each["severity"], each["path"]) for each in report["findings"]]
     assert (status, warnings) == (0, [("resume-differs", "warning", "train_dataset")] * reordered)

@@ -17,8 +17,8 @@ from outsan.checks.weight_facts import Reloaded
 _WHOLE_STATE = "# Make its state_dict and load_state_dict cover all of its state."
 _SAVE_THE_WEIGHT = "# The checkpoint lacks this weight. Add it to modules_to_save, or seed before it is made."
 _SAME_ORDER = (
-    "# Give each shuffle and split of the data a seed. After the first epoch, transformers 4 keeps the\n"
-    '# order only if it resumes at the end of an epoch, as with save_strategy="epoch".'
+    "# Give each shuffle and split of the data a seed. After the first epoch, transformers 4 or an\n"
+    '# accelerate before 1.7 may lose the order unless the save ends an epoch, as with save_strategy="epoch".'
 )
 _NO_BEST = "trainer.args.load_best_model_at_end = False  # Load the best checkpoint yourself."
 _OTHER_CHECKPOINT = "# Resume from an earlier checkpoint, or from one that this model and optimizer saved."

@@ -22,8 +22,8 @@ class StepState:
     """The state in which a step begins, and the loss that it gives. It holds this rank's shards only.
 
     Attributes:
-        keeps_order: False within a later epoch of a run that saves only between epochs. transformers 4
-            shuffles again when it resumes there, which that run never does.
+        keeps_order: False within a later epoch of a run that saves only between epochs. Some releases
+            shuffle again when they resume there, which that run never does.
     """
 
     weights: dict[str, Sample]
