@@ -4,6 +4,8 @@ import multiprocessing
 import resource
 import signal
 
+import torch
+
 
 class Lost(Exception):
     """The process died or ran out of time."""
@@ -15,6 +17,7 @@ def isolated(function, *arguments, seconds=120, memory=8 << 30):
     reader, writer = context.Pipe(duplex=False)
 
     def run():
+        torch.set_num_threads(1)  # After a fork, the loading threads would race to rebuild torch's pool.
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
         writer.send(function(*arguments))
 

@@ -13,6 +13,8 @@ import traceback
 import warnings
 from pathlib import Path
 
+import torch
+
 from outsan.scripts import child, commands, keeper
 from outsan.scripts.confinement import sandbox
 from tests import ranks
@@ -46,6 +48,7 @@ def _interpret(words, variables):
     """What a new interpreter does, from sitecustomize to atexit."""
     gc.freeze()  # Or pytest's objects would be finalised here too.
     atexit._clear()
+    torch.set_num_threads(1)  # After a fork, from_pretrained's threads would race to rebuild torch's pool.
     ranks.forget_accelerate()
     multiprocessing.current_process()._config.pop("tempdir", None)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
