@@ -94,7 +94,8 @@ def test_a_loss_that_goes_round_the_wrapper(tmp_path):
 def test_a_sound_job_for_several_nodes_stays_on_this_machine(tmp_path):
     """It also has the fixes of the faults above, a loss that gathers, and a set that does not divide."""
     gathers = "torch.distributed.all_reduce(torch.ones(1)) or model"
-    script_with(tmp_path, called=gathers, fix="print('world', trainer.args.world_size)")
+    # Ranks are unbuffered and share a pipe, so only a single string is sure to arrive whole.
+    script_with(tmp_path, called=gathers, fix="print(f'world {trainer.args.world_size}')")
     with socket.create_server(("127.0.0.1", 0)) as other_node:
         nodes = ["--nnodes=4", "--node-rank=1", f"--rdzv-endpoint=127.0.0.1:{other_node.getsockname()[1]}"]
         report = rehearse(tmp_path, "--strict", "--", "torchrun", "--nproc-per-node=8", *nodes, "train.py")

@@ -14,7 +14,7 @@ SCRIPT = """
 model = transformers.AutoModelForCausalLM.from_pretrained("base")
 trainer = run_of("out", model, arguments=dict(optim="adamw_torch", {arguments}))
 trainer.train()
-print("held as", "ZeRO" if trainer.is_deepspeed_enabled else type(model.lm_head.weight).__name__)
+print("held as " + ("ZeRO" if trainer.is_deepspeed_enabled else type(model.lm_head.weight).__name__))
 {save}
 """
 SAVE = 'trainer.save_model("final")'
