@@ -15,11 +15,16 @@ class Skipped(Exception):
     """A stage cannot run, or a rule cannot judge. The argument says why."""
 
 
+class Inconclusive(Skipped):
+    """outsan itself keeps a check from running, so the job can neither pass nor be blamed."""
+
+
 class Missing(NamedTuple):
-    """The stage that records facts of this kind could not run."""
+    """The stage that records facts of this kind could not run. If it is `inconclusive`, outsan is why."""
 
     kind: type
     reason: str
+    inconclusive: bool = False
 
 
 class Entered(NamedTuple):
@@ -78,7 +83,7 @@ class Journal(list[object]):
         # From Python 3.12, a generator that swallows an exception leaves a cycle, which holds the tensors.
         def record(_kind: object, error: BaseException | None, _traceback: object) -> bool:
             for kind in kinds if isinstance(error, Skipped) else ():
-                self.add(Missing(kind, str(error)))
+                self.add(Missing(kind, str(error), isinstance(error, Inconclusive)))
             return isinstance(error, Skipped)
 
         stack = ExitStack()
