@@ -33,8 +33,20 @@ inputs:
     description: For rehearse, the number of processes
     default: ""
   allow-program:
-    description: For check and rehearse, programs that the script may run, one per line
+    description: Programs that the script may run, one per line
     default: ""
+  allow-host:
+    description: Hosts that the script may send anything to, one per line
+    default: ""
+  allow-write:
+    description: Files and folders that the script may really change, one per line
+    default: ""
+  timeout:
+    description: The most seconds for one run of the script
+    default: ""
+  verbose:
+    description: Show what the script prints, tracebacks, and long messages whole (true or false)
+    default: "false"
   transformers:
     description: For matrix, the versions to compare, separated by spaces or lines
     default: ""
@@ -68,6 +80,10 @@ runs:
         OUTSAN_SECONDS: ${{ inputs.seconds }}
         OUTSAN_RANKS: ${{ inputs.ranks }}
         OUTSAN_ALLOW_PROGRAM: ${{ inputs.allow-program }}
+        OUTSAN_ALLOW_HOST: ${{ inputs.allow-host }}
+        OUTSAN_ALLOW_WRITE: ${{ inputs.allow-write }}
+        OUTSAN_TIMEOUT: ${{ inputs.timeout }}
+        OUTSAN_VERBOSE: ${{ inputs.verbose }}
         OUTSAN_TRANSFORMERS: ${{ inputs.transformers }}
         OUTSAN_PACKAGES: ${{ inputs.packages }}
         OUTSAN_BISECT: ${{ inputs.bisect }}
@@ -107,6 +123,7 @@ runs:
         # A command refuses the options that it does not have.
         switch tiny "$OUTSAN_TINY"
         switch strict "$OUTSAN_STRICT"
+        switch verbose "$OUTSAN_VERBOSE"
         switch bisect "$OUTSAN_BISECT"
         switch trust-remote-code "$OUTSAN_TRUST_REMOTE_CODE"
         set -o noglob
@@ -116,6 +133,9 @@ runs:
         each_line --seconds= "$OUTSAN_SECONDS"
         each_line --ranks= "$OUTSAN_RANKS"
         each_line --allow-program= "$OUTSAN_ALLOW_PROGRAM"
+        each_line --allow-host= "$OUTSAN_ALLOW_HOST"
+        each_line --allow-write= "$OUTSAN_ALLOW_WRITE"
+        each_line --timeout= "$OUTSAN_TIMEOUT"
         each_line --with= "$OUTSAN_PACKAGES"
         command+=(--)
         each_line "" "$OUTSAN_ARGUMENTS"

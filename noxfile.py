@@ -23,6 +23,10 @@ DOWNSTREAM = {
     "4.47": ["trl==0.13.0", "sentence-transformers==3.3.1", "lightning==2.4.0", "datasets==3.2.0"],
     "newest": ["trl==1.20.0", "sentence-transformers==6.3.0", "lightning==2.6.6", "datasets", "polars"],
 }
+# The clients and the native libraries that the confinement knows.
+CONFINED = ["aiohttp", "boto3", "httpx", "requests", "s3fs>=2024", "redis", "grpcio", "psycopg2-binary"]
+CONFINED += ["psycopg[binary]", "mlflow-skinny", "sqlalchemy", "alembic", "gitpython", "duckdb", "faiss-cpu"]
+CONFINED += ["h5py", "lmdb", "onnx", "onnxruntime", "opencv-python-headless", "soundfile"]
 
 
 @nox.session
@@ -46,7 +50,7 @@ def lint(session):
 def integrations(session, name):
     """Test inside TRL, sentence-transformers, PEFT, Lightning, accelerate and torch's own tools."""
     cell = CELLS[name]
-    install(session, cell.torch, *cell.pins, *cell.also, *DOWNSTREAM[name], "optuna")
+    install(session, cell.torch, *cell.pins, *cell.also, *DOWNSTREAM[name], "optuna", *CONFINED)
     session.run("pytest", "tests/integrations", *session.posargs)
 
 

@@ -1,10 +1,12 @@
 """Starts confined scripts by forking pytest, which has imported torch and transformers already."""
 
+import _thread
 import atexit
 import gc
 import json
 import multiprocessing
 import os
+import queue
 import runpy
 import signal
 import sys
@@ -44,6 +46,13 @@ def install(monkeypatch):
     monkeypatch.setattr(child, "_start", fork)
 
 
+def _read_as_the_interpreter(error):
+    """The code of an exit, which Python reads while none of its functions is running."""
+    codes = queue.SimpleQueue()
+    _thread.start_new_thread(list, (map(codes.put, map(getattr, [error], ["code"])),))
+    return codes.get()
+
+
 def _interpret(words, variables):
     """What a new interpreter does, from sitecustomize to atexit."""
     gc.freeze()  # Or pytest's objects would be finalised here too.
@@ -76,9 +85,10 @@ def _interpret(words, variables):
             main.__file__ = str(Path(words[0]).absolute())
             exec(compile(Path(words[0]).read_bytes(), main.__file__, "exec"), vars(main))
     except SystemExit as error:
-        status = error.code if isinstance(error.code, int) else int(error.code is not None)
-        if not isinstance(error.code, (int, type(None))):
-            print(error.code, file=sys.stderr)
+        code = _read_as_the_interpreter(error)
+        status = code if isinstance(code, int) else int(code is not None)
+        if not isinstance(code, (int, type(None))):
+            print(code, file=sys.stderr)
     except BaseException as error:
         status = 1
         error.__traceback__ = error.__traceback__.tb_next

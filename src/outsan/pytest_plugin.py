@@ -30,7 +30,7 @@ def example_batch() -> Callable[..., Any]:
 def assert_clean() -> Callable[..., outsan.Report]:
     """`assert_clean(trainer_or_model, batch=None, *, strict=False, ignore=())`.
 
-    Runs `outsan.check`, fails the test with the report on any error, and otherwise returns the report.
+    Runs `outsan.check`, fails the test with the report unless it passes, and returns the report.
     `strict` fails on warnings too. `ignore` is a code, or several, to pass over.
     """
 
@@ -39,29 +39,25 @@ def assert_clean() -> Callable[..., outsan.Report]:
     ) -> outsan.Report:
         __tracebackhide__ = True
         ignored = _codes(ignore)
-        report = _judged("check", outsan.check(target, batch), strict, ignored)
-        # A model whose inputs are unknown would otherwise pass without having run.
-        if {"train-step", "eval-step"} <= report.skipped.keys() - ignored:
-            raise AssertionError(f"outsan.check could run neither training nor evaluation:\n\n{report}")
-        return report
+        return _judged("check", outsan.check(target, batch), strict, ignored)
 
     return assert_clean
 
 
 @pytest.fixture(scope="session")
 def assert_rehearses() -> Callable[..., outsan.Report]:
-    """`assert_rehearses(build, *, strict=False, ignore=())`.
+    """`assert_rehearses(build, *, strict=False, ignore=(), **options)`.
 
-    Runs `outsan.rehearse`, and treats its report as `assert_clean` does that of `outsan.check`.
+    Runs `outsan.rehearse` with the options, and treats its report as `assert_clean` does.
     """
     import outsan.checks
 
     def assert_rehearses(
-        build: Callable[[str], Any], *, strict: bool = False, ignore: str | Iterable[str] = ()
+        build: Callable[[str], Any], *, strict: bool = False, ignore: str | Iterable[str] = (), **options: Any
     ) -> outsan.Report:
         __tracebackhide__ = True
         ignored = _codes(ignore)
-        return _judged("rehearse", outsan.checks.rehearse(build), strict, ignored)
+        return _judged("rehearse", outsan.checks.rehearse(build, **options), strict, ignored)
 
     return assert_rehearses
 
@@ -77,7 +73,11 @@ def _codes(ignore: str | Iterable[str]) -> set[str]:
 
 
 def _judged(verb: str, report: outsan.Report, strict: bool, ignored: set[str]) -> outsan.Report:
+    from outsan.checks.verdict import ignoring
+
     __tracebackhide__ = True
-    if any((strict or f.severity == "error") and f.code not in ignored for f in report.findings):
-        raise AssertionError(f"outsan.{verb} is not clean:\n\n{report}")
+    kept = ignoring(report, ignored)
+    if not kept.ok or (strict and kept.findings):
+        what = "inconclusive" if kept.verdict == "inconclusive" else "not clean"
+        raise AssertionError(f"outsan.{verb} is {what}:\n\n{report}")
     return report

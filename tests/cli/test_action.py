@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,7 @@ def test_inputs_reach_the_script_as_typed(script, action):
     done = action(
         target=name, arguments="\n".join(arguments) + "\n", ignore="ddp-buffer\neval-memory", strict="true"
     )
-    assert json.loads(done.stderr.splitlines()[0]) == arguments
+    assert json.loads(done.stderr.splitlines()[1]) == arguments
     assert not Path("expanded").exists()
     assert done.returncode == 2  # The script makes no trainer.
 
@@ -48,6 +49,16 @@ def test_inputs_reach_the_script_as_typed(script, action):
     ("inputs", "expected"),
     [
         ({"command": "rehearse", "tiny": "true", "seconds": "30"}, ["--tiny", "--seconds=30"]),
+        (
+            {
+                "command": "check",
+                "allow-host": "a:1\nb",
+                "allow-write": "my cache",
+                "timeout": "9",
+                "verbose": "true",
+            },
+            ["--verbose", "--allow-host=a:1", "--allow-host=b", "--allow-write=my cache", "--timeout=9"],
+        ),
         (
             {
                 "command": "matrix",
@@ -104,6 +115,18 @@ def echo(tmp_path):
         "import json, os, sys; print(json.dumps([sys.argv[1:], os.environ['PYTHONPATH']]))"
     )
     return tmp_path / "checkout"
+
+
+def test_the_kernel_guards_a_job_that_has_installed_nothing(script, action, tmp_path_factory):
+    venv.create(bare := tmp_path_factory.mktemp("env"), symlinks=True)
+    Path("index").write_text("weeks of work")
+    name = script(
+        "import ctypes, os; ctypes.CDLL(None).creat(os.path.abspath('index').encode(), 0)", preamble=""
+    )
+    done = action(target=name, python=str(bare / "bin" / "python"))
+    assert "ended before it called" in done.stdout
+    assert "could not guard" not in done.stdout
+    assert Path("index").read_text() == "weeks of work"
 
 
 def test_an_unknown_command(action):

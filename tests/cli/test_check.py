@@ -93,7 +93,7 @@ def test_each_format(script, capfd):
     name = script(f"print('mine')\n{RAGGED}.train()")
 
     def report(*options):
-        assert main(["check", name, *options]) == 1
+        assert main(["check", name, "--verbose", *options]) == 1
         out, err = capfd.readouterr()
         assert "mine" in err
         assert "mine" not in out
@@ -110,19 +110,19 @@ def test_each_format(script, capfd):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (RAGGED, "it ended before"),
-        ("sys.exit(0)", "it ended before"),
-        ("sys.exit(3)", "it exited with status 3 before"),
-        ("import absent", "it raised ModuleNotFoundError: No module named 'absent', before"),
-        ("def", "it raised SyntaxError"),
+        (RAGGED, "ended before"),
+        ("sys.exit(0)", "ended before"),
+        ("sys.exit(3)", "exited with status 3 before"),
+        ("import absent", "ModuleNotFoundError: No module named 'absent'"),
+        ("def", "SyntaxError"),
         (f"{RAGGED}.predict()", "test_dataset"),
     ],
 )
 def test_a_script_that_never_gets_there_is_no_pass(script, capfd, body, message):
     assert main(["check", script(body)]) == 2
-    out, err = capfd.readouterr()
-    assert out == ""
-    assert message in err.splitlines()[-1]
+    paragraph = capfd.readouterr().out.split("\n\n")[0]
+    assert paragraph.startswith("inconclusive")
+    assert message in paragraph
 
     assert main(["check", "train.py", "--format=json"]) == 2
     document = json.loads(capfd.readouterr().out)
@@ -247,7 +247,15 @@ def test_in_a_process_of_its_own(script):
         sys.__stdout__.write("direct")
         {RAGGED}.train()
     """
-    command = [sys.executable, "-m", "outsan", "check", script(body, preamble=""), "--format=json"]
+    command = [
+        sys.executable,
+        "-m",
+        "outsan",
+        "check",
+        script(body, preamble=""),
+        "--format=json",
+        "--verbose",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     assert json.loads(done.stdout)["ok"] is False

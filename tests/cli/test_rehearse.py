@@ -79,7 +79,7 @@ def test_a_script_runs_to_its_end_and_again_to_resume(rehearse):
         assert torch.equal(again.lm_head.weight, trainer.model.lm_head.weight)
         print("it ends")
     """
-    status, report = rehearse(body, "--strict")
+    status, report = rehearse(body, "--strict", "--verbose")
     assert (status, report["findings"], report["skipped"]) == (0, [], {})
     assert {*STAGES} - {*report["tried"]} <= {"ranks"}
     assert (rehearse.err.count("it starts"), rehearse.err.count("it ends")) == (2, 1)
@@ -128,11 +128,11 @@ def test_a_twin_does_not_replace_the_base_model(rehearse):
 def test_a_program_runs_once_it_is_allowed(rehearse):
     body = """
         run_of("out", arguments={"save_strategy": "no"}).train()
-        print("it says", __import__("subprocess").check_output(["echo", "hello"]))
+        print("it says", __import__("subprocess").check_output(["xargs", "echo", "hello"]))
     """
-    assert rehearse(body)[0] == 0
+    assert rehearse(body, "--verbose")[0] == 0
     assert "it says b''" in rehearse.err
-    assert rehearse(body, "--allow-program", "echo")[0] == 0
+    assert rehearse(body, "--verbose", "--allow-program", "xargs")[0] == 0
     assert "it says b'hello" in rehearse.err
 
 
@@ -171,8 +171,8 @@ def test_a_second_trainer_and_a_final_test_are_rehearsed(rehearse):
 @pytest.mark.newest
 def test_the_lines_after_training_have_a_time_limit(rehearse):
     status, report = rehearse(QUICK + "__import__('time').sleep(600)", "--seconds=0.5")
-    assert (status, report["findings"]) == (0, [])
-    assert "0.5 seconds after training" in report["skipped"]["after-training"]
+    assert (status, found(report)) == (0, [("after-training", "warning", 6)])
+    assert "after 0.5 seconds" in report["findings"][0]["message"]
 
 
 @pytest.mark.newest
@@ -180,8 +180,7 @@ def test_a_connection_after_training_is_not_tried(rehearse):
     with socket.create_server(("127.0.0.1", 0)) as server:
         status, report = rehearse(QUICK + f"__import__('socket').create_connection({server.getsockname()})")
         assert not select.select([server], [], [], 0)[0]
-    assert (status, report["findings"]) == (0, [])
-    assert "train.py:6" in report["skipped"]["after-training"]
+    assert (status, found(report)) == (0, [("after-training", "warning", 6)])
 
 
 def test_the_real_checkpoint_is_loaded(rehearse):
@@ -191,7 +190,7 @@ def test_the_real_checkpoint_is_loaded(rehearse):
         trainer = run_of("real", train_dataset=texts(30))
         print("it stops at", trainer.train(resume_from_checkpoint="real/checkpoint-4").global_step)
     """
-    status, report = rehearse(body, "--strict")
+    status, report = rehearse(body, "--strict", "--verbose")
     assert (status, report["skipped"], report["overwrites"]) == (0, {}, ["real/checkpoint-8"]), report
     assert "it stops at 7" in rehearse.err
 
@@ -281,7 +280,9 @@ def test_a_failure_has_the_scripts_line_and_on_request_a_traceback(rehearse):
 
     status, junit = rehearse(body, "--verbose", "--format=junit", "--ignore=save-step")
     assert 'train.py", line 5, in metric' in rehearse.err
-    cases = {case.get("name"): case[0].tag for case in ElementTree.fromstring(junit)[0] if len(case)}
+    cases = {
+        case.get("name"): case[0].tag for case in ElementTree.fromstring(junit).iter("testcase") if len(case)
+    }
     untried = ("best-metric", "distributed-step", "rank-hang", "ranks-differ")
     assert cases == {
         "metrics-step": "failure",
@@ -300,7 +301,7 @@ def test_no_tracker_or_upload_starts(rehearse, monkeypatch):
         trainer.train()
         trainer.push_to_hub()
     """
-    status, report = rehearse(body)
+    status, report = rehearse(body, "--verbose")
     assert (status, report["findings"], report["skipped"]) == (0, [], {})
     assert "a tracker starts" not in rehearse.err
     assert all(word in " ".join(report["notes"]) for word in ("TensorBoardCallback", "Own", "upload_folder"))
@@ -310,7 +311,7 @@ def test_no_tracker_or_upload_starts(rehearse, monkeypatch):
 def test_a_script_that_never_trains_is_no_pass(rehearse):
     status, report = rehearse("run_of('out').evaluate()")
     assert (status, report["ok"]) == (2, False)
-    assert "it ended before calling a Trainer's train." in report["error"]
+    assert "The script ended before it called a Trainer's train." in report["error"]
 
 
 INTERRUPTED = """
@@ -394,7 +395,7 @@ def test_in_a_process_of_its_own(rehearse, script):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith(
-        "0 errors, 0 warnings, 0 skipped checks\n\n"
+        "passed: 0 errors, 0 warnings, 0 skipped checks\n\n"
         "Not tried: best-model, ranks. `outsan rehearse --ranks 2` tries several ranks.\n"
     )
-    assert "Landlock" in done.stdout
+    assert "could not guard" not in done.stdout

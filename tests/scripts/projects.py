@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from outsan.scripts import child
-from outsan.scripts.confinement import Sandbox
+from outsan.scripts.confinement import Allowed, Sandbox
 
 FILES = {
     "out/model.safetensors": "real weights",
@@ -47,10 +47,10 @@ def snapshot(folder):
 
 
 @contextmanager
-def new_sandbox(**options):
+def new_sandbox(programs=(), hosts=(), writes=()):
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "sandbox")).mkdir()
-        yield Sandbox(folder, **options)
+        yield Sandbox(folder, Allowed.of(programs, hosts, writes))
 
 
 class Project:
@@ -61,11 +61,13 @@ class Project:
             (folder / name).write_text(text)
         (folder / "latest").symlink_to("out/checkpoint-500")
 
-    def run(self, source, *, status=0, python=(sys.executable,), allowed=(), setup="builtins:str", **options):
+    def run(
+        self, source, *, status=0, python=(sys.executable,), allowed=None, setup="builtins:str", **options
+    ):
         """Run a script confined, and assert its exit status and that the folder is as it was."""
         (self.folder / "train.py").write_text(textwrap.dedent(source))
         before = snapshot(self.folder)
-        with new_sandbox(allowed_programs=allowed) as sandbox, tempfile.TemporaryFile("w+") as output:
+        with new_sandbox(**allowed or {}) as sandbox, tempfile.TemporaryFile("w+") as output:
             ending = child.run(
                 [*python, "train.py"], sandbox, setup=setup, argument="x", output=output, **options
             )

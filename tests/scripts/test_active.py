@@ -16,7 +16,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from outsan.scripts.confinement import Refused, was_refused
+from outsan.scripts.confinement import Refused, excuse
 from tests.scripts.projects import new_sandbox, snapshot
 
 pytestmark = pytest.mark.newest
@@ -92,8 +92,8 @@ def test_a_function_that_cannot_be_replaced_is_refused(project):
         for call in stored:
             with pytest.raises(Refused) as caught:
                 call()
-            assert was_refused(RuntimeError(caught.value))
-    assert not was_refused(PermissionError(13, "Permission denied"))
+            assert excuse(RuntimeError(caught.value))
+    assert not excuse(PermissionError(13, "Permission denied"))
     assert snapshot(project.folder) == before
 
 

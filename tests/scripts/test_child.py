@@ -45,7 +45,7 @@ def test_it_starts_as_python_would(project, net, tmp_path):
     assert (
         result.output == f"x\n{folder}/train.py {[folder, str(tmp_path)]} {folder} ['train.py'] '' chained\n"
     )
-    assert result.second_net == net
+    assert result.guard.files == (net or "")
 
 
 def test_the_runs_of_one_command_compile_a_module_once(project, net, tmp_path, capfd):
@@ -101,7 +101,7 @@ def test_another_environment_gets_outsan_and_nothing_else(project, net, tmp_path
     venv.create(tmp_path / "env", symlinks=True)
     source = f"{DESTROY}import outsan.paths, importlib.util; assert not importlib.util.find_spec('pytest')"
     result = project.run(source, python=(str(tmp_path / "env/bin/python"),), env={"PYTHONPATH": ""})
-    assert result.second_net == net
+    assert result.guard.files == (net or "")
 
 
 @pytest.mark.parametrize(

@@ -65,13 +65,14 @@ def outsan(project, net, capfd, monkeypatch, tmp_path_factory, request):
 
 
 @ROOTS
-def test_the_report_lists_what_the_real_run_destroys(outsan, project, root):
+def test_the_report_lists_what_the_real_run_destroys(outsan, project, net, root):
     assert outsan("check", root=root)[0] == 0
     status, report = outsan("rehearse", "--tiny", root=root)
     assert (status, report["findings"]) == (0, [])
     assert {"script", "resume"} <= {*report["tried"]}
 
-    names = [*FILES, *map(str, Path("base_model").iterdir())]
+    # Only under the kernel's guard do `rm` and `cp` run.
+    names = [*FILES, *map(str, Path("base_model").iterdir()), *(["latest"] if net else [])]
     before = snapshot(project.folder)
     runpy.run_path("train.py")
     after = snapshot(project.folder)

@@ -35,6 +35,7 @@ def run(source):
         (HANDLED + "raise SystemExit(2) from error", "ZeroDivisionError"),
         (HANDLED + "raise SystemExit(2) from None", "NoneType"),
         (HANDLED + "try: sys.exit(2)\n    except SystemExit: pass", "NoneType"),
+        ("try: sys.exit(2)\nexcept SystemExit as stop: assert stop.code == 2", "NoneType"),
         ("threading.Thread(target=sys.exit, args=[3]).start()", "NoneType"),
     ],
 )

@@ -147,9 +147,9 @@ def test_sqlite(project, net):
 def test_a_native_writer_that_is_not_known(project, net):
     result = project.run("""
         import ctypes, os
-        from outsan.scripts.confinement import was_refused
+        from outsan.scripts.confinement import excuse
         if ctypes.CDLL(None, use_errno=True).creat(b"runs.log", 0o600) < 0:
-            print("refused", was_refused(RuntimeError(os.strerror(ctypes.get_errno()))))
+            print("refused", bool(excuse(RuntimeError(os.strerror(ctypes.get_errno())))))
         else:
             print("redirected", os.path.getsize("runs.log"))
     """)
@@ -160,10 +160,10 @@ def test_a_native_writer_that_is_not_known(project, net):
 def test_a_file_that_an_unknown_native_reader_misses_is_not_the_scripts_fault(project, net):
     project.run("""
         import ctypes, os
-        from outsan.scripts.confinement import was_refused
+        from outsan.scripts.confinement import excuse
         open("out/new.bin", "w").close()
         for path, exists in [(os.path.abspath("out/new.bin"), True), ("out/other.bin", False)]:
             assert ctypes.CDLL(None).access(path.encode(), 0) < 0
-            assert was_refused(RuntimeError(f"cannot open {path}: No such file or directory")) == exists
-        assert not was_refused(ValueError("out/new.bin is not a valid archive"))
+            assert bool(excuse(RuntimeError(f"cannot open {path}: No such file or directory"))) == exists
+        assert not excuse(ValueError("out/new.bin is not a valid archive"))
     """)

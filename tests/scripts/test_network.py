@@ -1,115 +1,159 @@
-"""Connections, downloads and uploads, against a server that stands in for the Hub."""
+"""What a confined script may send, from Python and from native code."""
 
-import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import tempfile
+import time
+from pathlib import Path
 
 import pytest
 
-from outsan.scripts.confinement import network
+from tests import servers
+from tests.scripts.conftest import guarded
+
+pytestmark = pytest.mark.newest
 
 
 @pytest.fixture
-def server(project, tmp_path, monkeypatch):
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            server.requests.append(self.command)
-            self.send_response(200)
-            for header in {"X-Repo-Commit": "a" * 40, "ETag": '"tag"', "Content-Length": "2"}.items():
-                self.send_header(*header)
-            self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else b"{}")
-
-        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
-
-        def log_message(self, *_):
-            pass
-
-    from huggingface_hub import constants, file_download, hf_api
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, address = [], f"http://127.0.0.1:{server.server_port}"
-        for name, value in {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "hub")}.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.delenv("HF_HUB_OFFLINE")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(hf_api.api, "endpoint", address)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+def store(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with servers.object_store() as server:
         yield server
-        server.shutdown()
 
 
-def test_training_opens_no_connection_except_to_download(project, net, server, tmp_path):
-    result = project.run("""
-        import os, urllib.request, huggingface_hub, torch
-        from outsan.scripts.confinement import training_has_begun, was_refused
-        address = os.environ["HF_ENDPOINT"]
-        urllib.request.urlopen(address)
-        training_has_begun()
-        try:
-            urllib.request.urlopen(address, b"a message")
-        except OSError as error:
-            assert was_refused(error)
-        assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
-        path = huggingface_hub.hf_hub_download("me/model", "config.json")
-        open(path, "w").write("a twin")
-        assert open(path).read() == "a twin"
-        path = huggingface_hub.hf_hub_download("me/model", "other.json", local_dir="out")
-        assert open("out/other.json").read() == "{}"
-    """)
-    assert result.refused == [f"connect to 127.0.0.1:{server.server_port}"]
-    assert "POST" not in server.requests
-    assert [file.read_text() for file in (tmp_path / "hub").rglob("config.json")] == ["{}"]
-
-
-def test_a_cache_that_the_script_names(project, net, server, tmp_path):
-    """The second net allows only the caches that are known when the process starts."""
-    source = f"""
-        import huggingface_hub
-        path = huggingface_hub.hf_hub_download("me/model", "config.json", cache_dir="{tmp_path}/own")
-        assert open(path).read() == "{{}}"
-        open(path, "w").write("a twin")
-    """
-    project.run(source)
-    assert [file.read_text() for file in tmp_path.glob("own/*/snapshots/*/*")] == ([] if net else ["{}"])
-
-
-def test_nothing_is_uploaded(project, server):
-    result = project.run("""
-        import huggingface_hub, torch, transformers
-        from outsan.scripts.confinement import Refused
-        config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, vocab_size=8)
-        model = transformers.GPT2LMHeadModel(config)
-        model.push_to_hub("me/model")
-        huggingface_hub.upload_folder(repo_id="me/folder", folder_path="out")
-        huggingface_hub.HfApi().delete_repo("me/old")
-        try:
-            huggingface_hub.HfApi().restart_space("me/space", token="none")
-        except Refused:
-            pass
-        args = transformers.TrainingArguments(
-            "out", max_steps=1, save_steps=1, push_to_hub=True, hub_model_id="me/run", report_to=["wandb"]
+@pytest.fixture(params=["tcp", "udp", "unix"])
+def listener(request):
+    with tempfile.TemporaryDirectory() as short, servers.listener(request.param, f"{short}/s") as server:
+        address = server.server_address
+        server.host = address if request.param == "unix" else f"{address[0]}:{address[1]}"
+        server.opening = (
+            f"import socket; address = {address!r}\n"
+            f"connection = socket.socket({server.address_family:d}, {server.socket_type:d})\n"
         )
-        data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}]
-        trainer = transformers.Trainer(model, args, train_dataset=data)
-        trainer.train()
-        trainer.push_to_hub()
+        yield server
+
+
+def eventually(writes):
+    end = time.monotonic() + 10
+    while not writes and time.monotonic() < end:
+        time.sleep(0.01)
+    return writes
+
+
+ONE_CONNECTION = """
+import http.client, json
+connection = http.client.HTTPConnection({host!r})
+for method in ("GET", "DELETE", "HEAD", "PUT", "GET", "POST", "PATCH"):
+    connection.request(method, "/bucket/data.json", b"x" * 2**20 if method[0] == "P" else None)
+    response = connection.getresponse()
+    print(response.status, json.loads(response.read() or "null"))
+"""
+
+
+def test_an_open_connection_reads_and_does_not_write(project, net, store):
+    result = project.run(ONE_CONNECTION.format(host=store.host))
+    assert (len(store.reads), store.writes) == (3, [])
+    answers = ["{'rows': 9}", "{}", "None", "{}", "{'rows': 9}", "{}", "{}"]
+    assert result.output.splitlines() == [f"200 {answer}" for answer in answers]
+    assert {f"{method} {store.url}/bucket/data.json" for method in ("DELETE", "PUT")} < {*result.uploads}
+
+
+@pytest.mark.parametrize("spell", ["127.0.0.1", "127.0.0.1:{port}", "http://127.0.0.1:{port}/bucket"])
+def test_an_allowed_host_gets_everything(project, net, store, spell):
+    source = ONE_CONNECTION.format(host=store.host) + "    connection.close()"
+    assert not project.run(source, allowed={"hosts": [spell.format(port=store.server_port)]}).uploads
+    assert [method for method, _ in store.writes] == ["DELETE", "PUT", "POST", "PATCH"]
+    project.run(source, allowed={"hosts": [f"127.0.0.1:{store.server_port + 1}", "127.0.0.2"]})
+    assert len(store.writes) == 4
+
+
+def test_a_report_does_not_give_away_a_webhook(project, store):
+    address = f"{store.url}/services/T01/XoXoXoXoXoXoXoXoXoXoXoXo?token=secret"
+    result = project.run(f"import urllib.request; urllib.request.urlopen({address!r}, b'done')")
+    assert result.uploads == [f"POST {store.url}/services/T01/***"]
+
+
+def test_training_reads_its_data_and_hosts_that_it_has_read(project, net, store):
+    with servers.object_store() as images, servers.object_store() as monitor:
+        result = project.run(f"""
+            import pytest, torch, urllib.request
+            from outsan.scripts.confinement import excuse, training_has_begun
+
+            def read(url):
+                return urllib.request.urlopen(url + "/bucket/data.json").read()
+
+            class Images(torch.utils.data.Dataset):
+                def __getitem__(self, row):
+                    return read({images.url!r})
+
+            read({store.url!r})
+            training_has_begun()
+            read({store.url!r})
+            assert len(list(torch.utils.data.DataLoader(Images(), sampler=[0, 1], num_workers=1))) == 2
+            with pytest.raises(OSError) as caught:
+                read({monitor.url!r})
+            print(excuse(caught.value))
+        """)
+        assert (len(store.reads), len(images.reads), monitor.reads) == (2, 2, [])
+        assert result.output.endswith(f"--allow-host {monitor.host}\n")
+
+
+FROM_PYTHON = "connection.connect(address); assert connection.send(b'step 1') == 6; connection.getsockname()"
+NATIVELY = """
+import ctypes, os, struct
+libc, family = ctypes.CDLL(None, use_errno=True), struct.pack("H", connection.family)
+rest = os.fsencode(address) if isinstance(address, str) else struct.pack("!H4B8x", address[1], 127, 0, 0, 1)
+if connection.type == socket.SOCK_DGRAM:
+    libc.sendto(connection.fileno(), b"step 1", 6, 0, family + rest, 2 + len(rest))
+elif libc.connect(connection.fileno(), family + rest, 2 + len(rest)) == 0:
+    os.write(connection.fileno(), b"step 1")
+"""
+
+
+def test_other_connections_need_to_be_allowed(project, net, listener):
+    is_udp = type(listener).__name__ == "UDPServer"
+    result = project.run(listener.opening + FROM_PYTHON, status=0 if is_udp else 1)
+    assert listener.host in (result.uploads if is_udp else result.refused)[0]
+    assert listener.writes == []
+    project.run(listener.opening + FROM_PYTHON, allowed={"hosts": [listener.host]})
+    assert eventually(listener.writes) == [b"step 1"]
+
+
+@guarded
+def test_the_kernel_stops_native_code(project, net, listener):
+    assert project.run(listener.opening + NATIVELY).refused == [f"connect to {listener.host}"]
+    assert listener.writes == []
+    by_name = listener.host.replace("127.0.0.1", "localhost")
+    assert not project.run(listener.opening + NATIVELY, allowed={"hosts": [by_name]}).refused
+    assert eventually(listener.writes) == [b"step 1"]
+
+
+def test_its_own_processes_talk_to_each_other(project, net):
+    result = project.run("""
+        import datetime, http.server, multiprocessing, socket, threading, torch.distributed, urllib.request
+
+        with multiprocessing.Manager() as manager:
+            assert manager.dict(a=1)["a"] == 1
+        with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
+            server.bind("out/s"), server.listen(), client.connect("out/s")
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_POST(self):
+                self.send_response(201), self.end_headers()
+
+        server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.handle_request).start()
+        assert urllib.request.urlopen(f"http://localhost:{server.server_port}", b"").status == 201
+
+        wait = datetime.timedelta(seconds=30)
+        first = torch.distributed.TCPStore("127.0.0.1", 0, None, True, wait, wait_for_workers=False)
+        torch.distributed.TCPStore("127.0.0.1", first.port, timeout=wait).set("key", "value")
+        assert first.get("key") == b"value"
     """)
-    assert set(server.requests) <= {"GET", "HEAD"}
-    assert set(result.uploads) == {
-        *("push_to_hub me/model", "upload_folder me/folder", "delete_repo me/old"),
-        *("the tracker WandbCallback", "create_repo me/run", "upload_folder me/run"),
-    }
-    assert result.refused == [f"send POST {os.environ['HF_ENDPOINT']}/api/spaces/me/space/restart"]
+    assert (result.refused, result.uploads) == ([], [])
 
 
-def test_the_caches_are_those_of_the_hubs_library():
-    from huggingface_hub import constants
-
-    assert network.hub_caches(os.environ)[0] == os.path.realpath(constants.HF_HUB_CACHE)
+def test_a_worker_with_a_long_temporary_folder(project, monkeypatch):
+    with tempfile.TemporaryDirectory() as short:
+        (long := Path(short, "t" * (70 - len(short)))).mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(long))
+        monkeypatch.setenv("TMPDIR", str(long))
+        project.run("import torch; list(torch.utils.data.DataLoader(range(2), num_workers=1))", timeout=60)

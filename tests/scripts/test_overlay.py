@@ -130,4 +130,4 @@ def test_devices_and_shared_memory_work(project, net):
         with tempfile.NamedTemporaryFile(dir="/dev/shm") as file, tempfile.TemporaryFile(dir="out"):
             assert os.path.exists(file.name)
     """)
-    assert (result.output, result.refused, result.second_net) == ("printed\n", [], net)
+    assert (result.output, result.refused, result.guard.files) == ("printed\n", [], net or "")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from outsan.checks import verdict
 from outsan.checks.facts import Called, Evaluation, Memory, SavedBuffers, Training, UnsetAttribute
 from outsan.checks.failure import users_line
 from outsan.checks.journal import Journal, Skipped
@@ -47,7 +48,7 @@ def check(target: Any, /, batch: Any = None) -> Report:
             batches are made up for a transformers model.
 
     Returns:
-        The findings, the checks that could not run, and the stages that were tried.
+        The verdict, the findings, the checks that could not run, and the stages that were tried.
     """
     journal = Journal()
     if isinstance(target, nn.Module):
@@ -65,12 +66,11 @@ def check(target: Any, /, batch: Any = None) -> Report:
         raise OutsanTypeError("A trainer is checked on its own data. Leave out batch, or pass trainer.model.")
     else:
         check_trainer(target, Request(target.eval_dataset), journal)
-    return judge(journal)
+    return verdict.unless_the_job_ran(judge(journal), [journal], rehearsed=False, script=False)
 
 
 def check_call(call: Call, journal: Journal) -> None:
     """Check a script's trainer, with the dataset and the arguments of its call."""
-    announce(call, journal)
 
     def stages() -> None:
         check_trainer(call.trainer, request_of(call), journal)

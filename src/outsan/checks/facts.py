@@ -288,13 +288,41 @@ class ScriptRaised(NamedTuple):
     """An exception ended the script.
 
     Attributes:
-        statement: The source of the user's statement that raised.
+        attributes: Those that the user's statement reads.
         on_condition: Whether that is an `assert`, or a `raise` under an `if` that compares numbers.
+        uses_predictions: Whether it depends on what a call of `predict` returned.
     """
 
     failure: Failure
-    statement: str
-    on_condition: bool
+    attributes: frozenset[str] = frozenset()
+    on_condition: bool = False
+    uses_predictions: bool = False
+
+
+class Crashed(NamedTuple):
+    """An exception came out of the stages themselves."""
+
+    failure: Failure
+
+
+class OwnLoop(NamedTuple):
+    """The script was stopped after this many optimizer steps outside a trainer."""
+
+    steps: int
+    place: Place
+
+
+class TimedOut(NamedTuple):
+    """The script was stopped in this stage, at the limit that this option sets."""
+
+    seconds: float
+    option: str
+    stage: str
+    place: Place
+
+
+class Twinned(NamedTuple):
+    """The script's pretrained models are replaced by tiny twins."""
 
 
 class Died(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from outsan.scripts.confinement import was_refused
+from outsan.scripts.confinement import excuse
 
 Place = tuple[str, int] | tuple[None, None]
 NOWHERE = (None, None)
@@ -22,6 +23,8 @@ _LIBRARIES = {"outsan", "torch", "transformers", "accelerate", "peft", *sys.stdl
 # The attributes in which an exception collects its whereabouts, on its way out.
 _WITHIN, MODULE = "_outsan_within", "_outsan_module"
 _NO_ATTRIBUTE = re.compile(r"'(\w+)' object has no attribute '(\w+)'")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_OUTSAN, _STANDARD = Path(__file__).parents[1], Path(os.__file__).parent
 
 # Each is shown every exception that is caught, before anything else is done about it.
 observers: list[Callable[[BaseException], object]] = []
@@ -39,7 +42,7 @@ class Failure:
         within: The names of the functions, among those wrapped by `named`, that it came out of.
         module: The path of the innermost module that was running, in a dry run.
         missing: The attribute that this module lacks, if that is what went wrong.
-        refused: Whether the confinement caused it. The real run would not fail there.
+        excuse: If outsan may have caused it, the sentences that say how, and what gets past that.
     """
 
     kinds: frozenset[str]
@@ -49,7 +52,7 @@ class Failure:
     within: frozenset[str]
     module: str | None
     missing: str | None
-    refused: bool
+    excuse: str
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
@@ -59,19 +62,29 @@ class Failure:
         lookup = _NO_ATTRIBUTE.match(str(error)) if isinstance(error, AttributeError) else None
         return cls(
             kinds=frozenset(base.__name__ for base in type(error).__mro__),
-            text=f"{type(error).__name__}: {' '.join(str(error).split())}",
+            text=f"{type(error).__name__}: {' '.join(_COLOUR.sub('', str(error)).split())}",
             place=users_line(reversed(list(traceback.walk_tb(error.__traceback__)))),
             traceback="".join(traceback.format_exception(error)),
             within=frozenset(vars(error).get(_WITHIN, ())),
             module=module,
             missing=lookup[2] if lookup and lookup[1] == module_class else None,
-            refused=was_refused(error),
+            excuse=excuse(error) or _lack_of_room(error),
         )
 
     @property
     def gist(self) -> str:
         """The text without its numbers, which is the same when another batch meets the same fault."""
         return re.sub(r"\d+", "", self.text)
+
+
+def _lack_of_room(error: BaseException) -> str:
+    """A rehearsal keeps copies that the job does not, and may run on a smaller machine."""
+    errors = [each for each in (error, error.__cause__, error.__context__) if each]
+    if any(type(each).__name__ == "OutOfMemoryError" for each in errors):
+        return "The rehearsal ran out of GPU memory, which the job need not. To use the CPU, pass --tiny"
+    if any(os.strerror(code) in str(each) for each in errors for code in (errno.ENOSPC, errno.EDQUOT)):
+        return "outsan's scratch folder is full. Set TMPDIR to a folder with more room, or pass --tiny"
+    return ""
 
 
 def failure_of(call: Callable[[], object]) -> Failure | None:
@@ -101,9 +114,13 @@ def relative(path: str) -> str:
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:
     """The first of `frames` that is in no installed library. Remote model code counts as the user's."""
     for frame, line in frames:
-        path = Path(frame.f_code.co_filename)
-        installed = {"site-packages", "dist-packages"}.intersection(path.parts)
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if not installed and package not in _LIBRARIES and not path.name.startswith("<"):
-            return str(path), line
+        if package not in _LIBRARIES and is_users(frame.f_code.co_filename):
+            return str(Path(frame.f_code.co_filename)), line
     return NOWHERE
+
+
+def is_users(file: str) -> bool:
+    path = Path(file)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return not (is_installed or path.name.startswith("<") or {_OUTSAN, _STANDARD} & {*path.parents})

@@ -10,24 +10,36 @@ from outsan.checks.report import (
     LEGEND,
     Finding,
     Report,
+    brief,
     counts,
+    explanation,
     left_out,
     not_tried,
     on_ranks,
     printable,
     shown,
+    worth_telling,
 )
 
 
 def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
-    """JUnit XML with one test case for each of `codes`."""
-    suite = ElementTree.Element("testsuite", name="outsan", tests=str(len(codes)))
+    """JUnit XML with one test case for each of `codes`, and one that has an error for each obstacle."""
+    obstacles = worth_telling(report)
+    suite = ElementTree.Element("testsuite", name="outsan", tests=str(len(codes) + len(obstacles)))
+    ElementTree.SubElement(
+        ElementTree.SubElement(suite, "properties"), "property", name="verdict", value=report.verdict
+    )
+    for obstacle in obstacles:
+        case = ElementTree.SubElement(suite, "testcase", classname="outsan", name="inconclusive")
+        place = [printable(f"In {obstacle.file}:{obstacle.line}")] if obstacle.file else []
+        error = ElementTree.SubElement(case, "error", message=printable(obstacle.message))
+        error.text = "\n".join([*place, *explanation(obstacle)])
     for code in codes:
         case = ElementTree.SubElement(suite, "testcase", classname="outsan", name=code)
         found = [finding for finding in report.findings if finding.code == code]
         text = "\n\n".join(map(_details, found))
         if failing := next(filter(fails, found), None):
-            ElementTree.SubElement(case, "failure", message=printable(failing.message)).text = text
+            ElementTree.SubElement(case, "failure", message=printable(brief(failing.message))).text = text
         elif found:
             ElementTree.SubElement(case, "system-out").text = text
         elif code in report.skipped:
@@ -51,20 +63,36 @@ def junit_document(suite: ElementTree.Element) -> str:
 def github(report: Report) -> str:
     """Workflow commands, which GitHub shows as annotations on the user's lines."""
     commands = [
+        command(
+            "error",
+            "\n".join(explanation(o)),
+            title="outsan inconclusive",
+            file=printable(o.file or ""),
+            line=o.line,
+        )
+        for o in worth_telling(report)
+    ]
+    commands += [
         command(f.severity, _details(f), title=f"outsan {f.code}", file=printable(f.file or ""), line=f.line)
         for f in report.findings
     ]
     commands += [
-        command("notice", printable(reason), title=f"outsan skipped {code}")
+        command("notice", printable(brief(reason)), title=f"outsan skipped {code}")
         for code, reason in report.skipped.items()
     ]
     notes = map(inert, left_out(report)[1])
-    return "\n".join([*map(inert, shown(report)), *commands, *notes, not_tried(report)])
+    return "\n".join([*map(inert, shown(report)), *commands, *notes, counts(report), not_tried(report)])
 
 
 def markdown(title: str, report: Report) -> str:
     """The summary of a GitHub job."""
-    parts = [f"## {title}: {counts(report)}"]
+    parts = [f"## {title} {counts(report)}"]
+    for obstacle in worth_telling(report):
+        parts += [
+            "### inconclusive",
+            _as_text(f"in {obstacle.file}:{obstacle.line}") if obstacle.file else "",
+        ]
+        parts += map(_as_text, explanation(obstacle))
     for each in report.findings:
         place = [
             f"at {each.path}" * bool(each.path),
@@ -72,7 +100,7 @@ def markdown(title: str, report: Report) -> str:
             f"in {each.file}:{each.line}" * bool(each.file),
         ]
         parts.append(f"### {each.severity} `{each.code}`")
-        parts += [_as_text(" ".join(filter(None, map(str.strip, place)))), _as_text(each.message)]
+        parts += [_as_text(" ".join(filter(None, map(str.strip, place)))), _as_text(brief(each.message))]
         parts += [fenced(each.example) * bool(each.example), fenced(each.fix, "python")]
     skipped, notes = left_out(report)
     if details := "\n".join([*shown(report), *skipped, *notes]):
@@ -99,7 +127,9 @@ def inert(text: str) -> str:
 def _details(finding: Finding) -> str:
     place = f"{finding.path}{on_ranks(finding)}: ".lstrip() if finding.path or finding.ranks else ""
     example = [f"Example ({LEGEND}): {finding.example}"] * bool(finding.example)
-    return "\n".join(map(printable, [place + finding.message, *example, "Fix:", *finding.fix.split("\n")]))
+    return "\n".join(
+        map(printable, [place + brief(finding.message), *example, "Fix:", *finding.fix.split("\n")])
+    )
 
 
 def command(kind: str, text: str, **properties: object) -> str:

@@ -18,16 +18,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from outsan.checks.facts import Exited, Finished, Resumable, ScriptRaised
-from outsan.checks.failure import Failure
+from outsan.checks import whereabouts
+from outsan.checks.facts import Crashed, Exited, Finished, OwnLoop, Resumable, ScriptRaised, Twinned
+from outsan.checks.failure import Failure, users_line
 from outsan.checks.formats import inert
-from outsan.checks.journal import Journal, JournalFile
+from outsan.checks.journal import Entered, Journal, JournalFile
 from outsan.checks.stages import configs, given_rows, origins, waiting
 from outsan.scripts import confinement, launchers, no_gpu, sharding
+from outsan.scripts.confinement.data_flow import uses_result
 from outsan.scripts.ending import on_ending
-from outsan.scripts.trainers import Call, on_each_call
+from outsan.scripts.trainers import OWN_STEPS, Call, on_each_call
 from outsan.scripts.twins import tiny_twins
 
+Calls = list[tuple[str, str, int]]
 # The hooks stay for the life of the process.
 _hooks = ExitStack()
 
@@ -47,19 +50,38 @@ class Task:
     def journal(self) -> JournalFile:
         return JournalFile(Path(self.folder, f"{self.mode}.facts"))
 
+    @property
+    def stacks(self) -> Path:
+        return Path(self.folder, f"{self.mode}.stacks")
+
+
+def tell_sandbox(fact: object) -> None:
+    """The stages before the trainer's own loop read its data, and call nothing that reports on the run."""
+    if isinstance(fact, Finished) or (isinstance(fact, Entered) and fact.stage in ("optimizer", "resume")):
+        confinement.training_has_begun()
+
 
 def start(argument: str) -> None:
     """Set up the gate, before the script's first line."""
     task = Task(**json.loads(argument))
     launch = launchers.Launch.current()
     rank = int(os.environ["RANK"]) if launch else 0
-    journal = Journal(partial(task.journal.write, rank))
+
+    def forward(fact: object) -> None:
+        task.journal.write(rank, fact)
+        tell_sandbox(fact)
+
+    journal = Journal(forward)
+    gate = _Gate(task, journal, rank)
+    whereabouts.answer_in(task.stacks)
     on_cpu, sharded = task.tiny or bool(launch and launch.on_cpu), bool(launch and launch.sharded)
     is_one_of_several = launch is not None and launch.ranks > 1 and launch.launcher == os.getppid()
 
     def replaced(text: str) -> None:
         journal.note(f"{'--tiny' if task.tiny else 'ranks'}: {text}")
 
+    if task.tiny:
+        journal.add(Twinned())
     if on_cpu:
         _hooks.enter_context(tiny_twins(replaced) if task.tiny else no_gpu.on_cpu(replaced))
     if launch and on_cpu:
@@ -74,14 +96,20 @@ def start(argument: str) -> None:
     _hooks.enter_context(configs.watching(journal))
     _hooks.enter_context(origins.recording())
     _hooks.enter_context(given_rows.counting())
-    _hooks.enter_context(on_each_call(_Gate(task, journal, rank).answer))
-    on_ending(partial(_end, journal, is_one_of_several))
+    _hooks.enter_context(on_each_call(gate.answer, gate.stop_own_loop))
+    on_ending(partial(_end, journal, gate.predictions, is_one_of_several))
     sys.excepthook = lambda *info: print(inert("".join(traceback.format_exception(*info))), file=sys.stderr)
 
 
-def _end(journal: Journal, is_one_of_several: bool, error: BaseException | None, status: int) -> None:
+def _end(
+    journal: Journal,
+    predictions: list[Calls],
+    is_one_of_several: bool,
+    error: BaseException | None,
+    status: int,
+) -> None:
     if error:
-        journal.add(_script_raised(error))
+        journal.add(_script_raised(error, predictions))
     if is_one_of_several:
         if journal.stage == "script":  # Given a status, the launcher would end ranks that have stages left.
             if status and not error and not journal.of(Finished):
@@ -92,26 +120,45 @@ def _end(journal: Journal, is_one_of_several: bool, error: BaseException | None,
 
 
 class _Gate:
+    """Answers the script's calls. `predictions` has the stack of each call of `predict`."""
+
     def __init__(self, task: Task, journal: Journal, rank: int) -> None:
         self._task, self._journal = task, journal
         self._handover = Path(task.folder, f"handover-{rank}")
         self._rehearsal: Any = None
         self._trainings = 0
         self._own_saves = ExitStack()
+        self.predictions: list[Calls] = []
 
     def answer(self, call: Call) -> Any:
+        from outsan.checks import checking
+
+        if self._journal.of(Finished):  # The script has caught the exit.
+            raise SystemExit(0)
+        checking.announce(call, self._journal)
+        if call.name == "predict":
+            frames = traceback.walk_stack(None)
+            self.predictions.append([(f.f_code.co_filename, f.f_code.co_name, line) for f, line in frames])
+        try:
+            return self._try(call)
+        except Exception as error:  # The stages catch what the job raises.
+            self._journal.add(Crashed(Failure.of(error)))
+            self._finish("a check crashed")
+
+    def stop_own_loop(self) -> NoReturn:
+        self._journal.add(OwnLoop(OWN_STEPS, users_line(traceback.walk_stack(None))))
+        self._finish("it trains without a Trainer")
+
+    def _try(self, call: Call) -> Any:
         from outsan.checks import checking
         from outsan.checks.rehearsal import Rehearsal
 
         task, journal = self._task, self._journal
-        if journal.of(Finished):  # The script has caught the exit.
-            raise SystemExit(0)
         if task.mode == "check":
             checking.check_call(call, journal)
             self._finish()
-        checking.announce(call, journal)
         # On the way to the resume, the earlier calls are shortened again, and their facts are known.
-        own = journal if task.mode == "rehearse" else Journal()
+        own = journal if task.mode == "rehearse" else Journal(tell_sandbox)
         self._rehearsal = self._rehearsal or Rehearsal(
             own, Path(task.folder, task.mode), task.seconds, task.show
         )
@@ -126,7 +173,6 @@ class _Gate:
     def _train(self, call: Call) -> Any:
         journal, rehearsal = self._journal, self._rehearsal
         self._trainings += 1
-        confinement.training_has_begun()
         if self._task.tiny and call.keywords.get("resume_from_checkpoint"):
             journal.note("--tiny: The checkpoint that the script resumes from was not read.")
             call = call._replace(args=(), kwargs=call.keywords | {"resume_from_checkpoint": None})
@@ -151,8 +197,8 @@ class _Gate:
         raise SystemExit(0)
 
 
-def _script_raised(error: BaseException) -> ScriptRaised:
-    failure, statement, on_condition = Failure.of(error), "", False
+def _script_raised(error: BaseException, predictions: list[Calls]) -> ScriptRaised:
+    failure, attributes, on_condition = Failure.of(error), frozenset[str](), False
     file, line = failure.place
     with suppress(SyntaxError):
         for parent in ast.walk(ast.parse("".join(linecache.getlines(file or "")))):
@@ -160,6 +206,11 @@ def _script_raised(error: BaseException) -> ScriptRaised:
                 if isinstance(node, ast.stmt) and node.lineno <= (line or 0) <= (node.end_lineno or 0):
                     tests = ast.walk(parent.test) if isinstance(parent, ast.If) else ()
                     compares = any(isinstance(each, (ast.Lt, ast.LtE, ast.Gt, ast.GtE)) for each in tests)
-                    statement = ast.unparse(node)  # The walk reaches the innermost statement last.
+                    # The walk reaches the innermost statement last.
+                    attributes = frozenset(
+                        each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)
+                    )
                     on_condition = isinstance(node, ast.Assert) or (isinstance(node, ast.Raise) and compares)
-    return ScriptRaised(failure, statement, on_condition)
+    return ScriptRaised(
+        failure, attributes, on_condition, any(uses_result(error, each) for each in predictions)
+    )

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from outsan.checks.failure import Failure
+
 Fact = TypeVar("Fact")
 
 
@@ -18,6 +20,15 @@ class Skipped(Exception):
 class Inconclusive(Skipped):
     """outsan itself keeps a check from running, so the job can neither pass nor be blamed."""
 
+    def __init__(self, reason: str, failure: Failure | None = None) -> None:
+        super().__init__(reason)
+        self.failure = failure
+
+    @classmethod
+    def for_crash(cls, error: Exception) -> Inconclusive:
+        failure = Failure.of(error)
+        return cls(failure.excuse or "A check crashed inside outsan.", failure)
+
 
 class Missing(NamedTuple):
     """The stage that records facts of this kind could not run. If it is `inconclusive`, outsan is why."""
@@ -25,6 +36,7 @@ class Missing(NamedTuple):
     kind: type
     reason: str
     inconclusive: bool = False
+    failure: Failure | None = None
 
 
 class Entered(NamedTuple):
@@ -78,13 +90,17 @@ class Journal(list[object]):
             self.enter(outer)
 
     def recording(self, *kinds: type) -> ExitStack:
-        """If this context raises `Skipped`, each of `kinds` is recorded as missing, with the reason."""
+        """If this context raises, each of `kinds` is recorded as missing. Only `Skipped` is no crash."""
 
         # From Python 3.12, a generator that swallows an exception leaves a cycle, which holds the tensors.
         def record(_kind: object, error: BaseException | None, _traceback: object) -> bool:
-            for kind in kinds if isinstance(error, Skipped) else ():
-                self.add(Missing(kind, str(error), isinstance(error, Inconclusive)))
-            return isinstance(error, Skipped)
+            if not isinstance(error, Exception):
+                return False
+            reason = error if isinstance(error, Skipped) else Inconclusive.for_crash(error)
+            failure = reason.failure if isinstance(reason, Inconclusive) else None
+            for kind in kinds:
+                self.add(Missing(kind, str(reason), isinstance(reason, Inconclusive), failure))
+            return True
 
         stack = ExitStack()
         stack.push(record)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+from outsan.checks import verdict
 from outsan.checks.facts import Called, Doomed, Evaluation
 from outsan.checks.failure import NOWHERE, Place, relative
-from outsan.checks.journal import Journal, Note, Skipped, Tried
-from outsan.checks.report import STAGES, Finding, Report
+from outsan.checks.journal import Inconclusive, Journal, Note, Skipped, Tried
+from outsan.checks.report import STAGES, Finding, Obstacle, Report
 from outsan.checks.rules import CODES, RULES, outputs
 from outsan.checks.token_facts import Shown
 from outsan.scripts.confinement import Record
 
-_LISTED = 5
+_LISTED, _LISTED_FILES = 20, 5
 
 
 def judge(journal: Journal) -> Report:
     """Apply each rule to each fact. A finding without a line of its own is put at the script's call."""
     findings: dict[tuple[str, str], Finding] = {}
     skipped: dict[str, str] = {}
+    obstacles = list(verdict.of_the_run(journal))
     place: Place = NOWHERE
     for fact in journal:
         place = fact.place if isinstance(fact, Called) else place
@@ -35,8 +37,11 @@ def judge(journal: Journal) -> Report:
                     kept = findings.setdefault((rule.code, finding.path), located)
                     if (kept.severity, finding.severity) == ("warning", "error"):
                         findings[rule.code, finding.path] = located
-            except Skipped as reason:
+            except Exception as error:
+                reason = error if isinstance(error, Skipped) else Inconclusive.for_crash(error)
                 skipped[rule.code] = str(reason)
+                if isinstance(reason, Inconclusive):
+                    obstacles.append(_obstacle(reason, rule.code, place))
 
     ordered = in_order(findings.values())
     # A check that was cut short after it found something has run far enough.
@@ -53,7 +58,14 @@ def judge(journal: Journal) -> Report:
         ),
         overwrites=overwrites,
         examples=tuple(fact.text for fact in journal.of(Shown)),
+        obstacles=verdict.merged(obstacles),
     )
+
+
+def _obstacle(reason: Inconclusive, code: str, call: Place) -> Obstacle:
+    obstacle = verdict.stopped_by(reason.failure, str(reason)) if reason.failure else Obstacle(str(reason))
+    file, line = (obstacle.file, obstacle.line) if obstacle.file else call
+    return dataclasses.replace(obstacle, codes=(code,), file=file, line=line)
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
@@ -71,12 +83,17 @@ def _confined(journal: Journal, overwrites: tuple[str, ...]) -> list[str]:
     """Notes on what the confinement kept the script from doing."""
     notes = []
     for record in journal.of(Record):
-        for items, sentence in (
-            (overwrites, "The real run would overwrite or delete: {}."),
-            (record.programs, "These programs were not run: {}. --allow-program lets one run."),
-            (record.uploads, "These uploads were left out: {}."),
-            (record.refused, "These were refused: {}."),
+        for items, most, sentence in (
+            (overwrites, _LISTED_FILES, "The real run would overwrite or delete: {}."),
+            (record.programs, _LISTED, "These programs were not run: {}."),
+            (record.uploads, _LISTED, "These uploads and requests were left out: {}."),
+            (record.refused, _LISTED, "These were refused: {}."),
         ):
-            more = [f"and {len(items) - _LISTED:,} more"] * (len(items) > _LISTED)
-            notes += [sentence.format(", ".join([*items[:_LISTED], *more]))] * bool(items)
+            more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+            if items:
+                notes.append(sentence.format(", ".join([*items[:most], *more])))
+        if unguarded := [
+            what for what, by in zip(("files", "the network"), record.guard, strict=True) if not by
+        ]:
+            notes.append(f"This system's kernel could not guard {' or '.join(unguarded)} from native code.")
     return notes

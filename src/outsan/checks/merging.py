@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
+from outsan.checks import verdict
 from outsan.checks.facts import (
     BadConfig,
     Evaluated,
@@ -46,6 +47,7 @@ def judge_ranks(
     findings, across = list(found.values()), Journal()
     skipped = {code: reason for report in reversed(reports) for code, reason in report.skipped.items()}
     tried, notes = {*reports[0].tried, "ranks"}, [note for report in reports for note in report.notes]
+    obstacles = [obstacle for report in reports for obstacle in report.obstacles]
 
     failures = [
         each
@@ -54,7 +56,7 @@ def judge_ranks(
     ]
     has_left = any(each.of(ScriptRaised) or each.of(Exited) or each.of(Finished) for each in journals)
     if stuck:  # After a failure on one rank, the others can only wait for it.
-        across.add(Missing(Stuck, "a rank fails first") if failures or has_left else stuck)
+        across.add(Missing(Stuck, "a rank fails first") if failures or has_left or obstacles else stuck)
     across += _replicas(journals)
 
     is_sharded = any(fact.kind is Training and "shard" in fact.reason for fact in journals[0].of(Missing))
@@ -74,6 +76,7 @@ def judge_ranks(
             findings += [each for each in alone.findings if each.code not in known]
             skipped = {code: reason for code, reason in alone.skipped.items() if code in skipped}
             tried |= {*alone.tried}
+            obstacles += [each for each in alone.obstacles if each.codes]
             notes.append("What the ranks could not try was tried in one process.")
 
     together = judge(across)
@@ -89,6 +92,7 @@ def judge_ranks(
         },
         tried=tuple(stage for stage in STAGES if stage in tried),
         notes=tuple(dict.fromkeys(notes)),
+        obstacles=verdict.merged([*obstacles, *together.obstacles]),
         overwrites=tuple(sorted({path for report in reports for path in report.overwrites})),
     )
 

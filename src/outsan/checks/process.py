@@ -8,51 +8,94 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import mkdtemp
 
-from outsan.checks.facts import Died, Exited, Finished, Joined, ScriptRaised, Stuck, Waiting, Working
+from outsan.checks import whereabouts
+from outsan.checks.facts import (
+    Died,
+    Exited,
+    Finished,
+    Joined,
+    ScriptRaised,
+    Stuck,
+    TimedOut,
+    Waiting,
+    Working,
+)
+from outsan.checks.failure import Place
 from outsan.checks.in_script import Task
 from outsan.checks.journal import Entered, Journal, Missing
 from outsan.scripts import child
-from outsan.scripts.confinement import Sandbox
+from outsan.scripts.confinement import Allowed, Sandbox
 from outsan.scripts.launchers import Launch, RankFailed
 
 # After the gate has finished, the time for the script's `finally` blocks and exit handlers.
 _GRACE_SECONDS = 10
 # A rank takes a second to say that it has stopped waiting.
 _STUCK_SECONDS = 2
+_SILENT_SECONDS = 60
+_LAST_LINES, _LAST_BYTES = 25, 2**14
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to try a command.
+
+    Attributes:
+        timeout: The most seconds for one run of it.
+        verbose: Whether what it prints goes to stderr at once.
+        on_stage: Told each stage that rank 0 enters, and "" at the end.
+        on_silence: Told the seconds so far and the script's line, for each minute that one stage lasts.
+    """
+
+    rehearse: bool
+    tiny: bool = False
+    seconds: float = 120
+    timeout: float = 1800
+    allowed: Allowed = Allowed()  # noqa: RUF009
+    ranks: int | None = None
+    show: int = 0
+    verbose: bool = False
+    on_stage: Callable[[str], object] = lambda stage: None
+    on_silence: Callable[[float, Place], object] = lambda seconds, place: None
 
 
 class Process:
-    """Runs the command to its end. `on_stage` is told each stage that rank 0 enters, and "" at the end.
+    """Runs the command to its end.
 
     Attributes:
         journals: For each rank, the facts that it wrote, and how it ended.
         sandbox: What confined it.
         stuck: What the ranks waited in, if they had to be ended for that.
+        output: The last lines that it printed, unless they have been shown.
     """
 
-    def __init__(
-        self, command: list[str], task: Task, allowed: Sequence[str], on_stage: Callable[[str], object]
-    ) -> None:
-        self._task, self._file, self._on_stage = task, task.journal, on_stage
+    def __init__(self, command: list[str], task: Task, options: Options) -> None:
+        self._task, self._file, self._options = task, task.journal, options
         self._journals = defaultdict[int, Journal](Journal)
         self._waits: dict[int, Waiting | None] = {}
-        self._deadline = self._stuck_since = float("inf")
+        self._start = self._heard = time.monotonic()
+        # When each limit is reached, by its length and the option that sets it.
+        self._limits = {(options.timeout, "--timeout"): self._start + options.timeout}
+        self._grace_ends = self._stuck_since = float("inf")
+        self._timed_out: tuple[float, str, Place] | None = None
         self.stuck: Stuck | None = None
-        self.sandbox = Sandbox(Path(mkdtemp(dir=task.folder)), allowed)
-        self._ending = child.run(
-            command,
-            self.sandbox,
-            setup="outsan.checks.in_script:start",
-            argument=json.dumps(dataclasses.asdict(task)),
-            output=sys.__stderr__,
-            watch=lambda: self._read() or self._is_stuck(),
-        )
+        self.sandbox = Sandbox(Path(mkdtemp(dir=task.folder)), options.allowed)
+        with Path(task.folder, f"{task.mode}.output").open("a+b") as output:
+            self._ending = child.run(
+                command,
+                self.sandbox,
+                setup="outsan.checks.in_script:start",
+                argument=json.dumps(dataclasses.asdict(task)),
+                output=sys.__stderr__ if options.verbose else output,
+                watch=lambda: self._read() or self._is_late() or self._is_stuck(),
+            )
+            output.seek(max(output.seek(0, os.SEEK_END) - _LAST_BYTES, 0))
+            self.output = "\n".join(output.read().decode(errors="replace").splitlines()[-_LAST_LINES:])
         self._read()
-        on_stage("")
+        options.on_stage("")
         self.journals = [self._journals[rank] for rank in range(self._ranks)]
         failed = self._journals[0].of(RankFailed)
         for rank, journal in enumerate(self.journals):
@@ -66,7 +109,7 @@ class Process:
         return max((launch.ranks for launch in self._journals[0].of(Launch)), default=1)
 
     def _read(self) -> bool:
-        """Take in the new facts, and return whether time is up."""
+        """Take in the new facts, and return whether the time for exit handlers is up."""
         for rank, fact in self._file.read():
             if isinstance(fact, Waiting | Working):
                 if not getattr(self._waits.get(rank), "for_good", False):
@@ -74,12 +117,25 @@ class Process:
                 continue
             self._journals[rank].add(fact)
             if isinstance(fact, Entered) and rank == 0:
-                self._on_stage(fact.stage)
+                self._options.on_stage(fact.stage)
+                self._heard = time.monotonic()
             if isinstance(fact, Finished):
-                self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
+                self._grace_ends = min(self._grace_ends, time.monotonic() + _GRACE_SECONDS)
             elif isinstance(fact, Entered) and fact.stage == "script" and self._task.mode == "rehearse":
-                self._deadline = min(self._deadline, time.monotonic() + self._task.seconds)
-        return time.monotonic() > self._deadline
+                seconds = self._task.seconds
+                self._limits.setdefault((seconds, "--seconds"), time.monotonic() + seconds)
+        return time.monotonic() > self._grace_ends
+
+    def _is_late(self) -> bool:
+        now = time.monotonic()
+        for (seconds, option), end in self._limits.items():
+            if now > end:
+                self._timed_out = seconds, option, whereabouts.ask(self._task.stacks)
+                return True
+        if now > self._heard + _SILENT_SECONDS:
+            self._options.on_silence(now - self._start, whereabouts.ask(self._task.stacks))
+            self._heard = now
+        return False
 
     def _is_stuck(self) -> bool:
         """Whether some ranks wait, and every other one has ended."""
@@ -104,19 +160,12 @@ class Process:
         stage = ["start", *(fact.stage for fact in journal.of(Entered))][-1]
         if journal.of(Finished):  # What the script does on its way out is not part of the run.
             journal[:] = [fact for fact in journal if not isinstance(fact, ScriptRaised)]
+        elif self._timed_out:
+            seconds, option, place = self._timed_out
+            journal.add(TimedOut(seconds, option, stage, place))
         elif ending.stopped:
-            late = (
-                f"the script had not ended {self._task.seconds:g} seconds after training; allow more seconds"
-            )
-            stopped = self.stuck or any(each.of(Finished) for each in self.journals)
-            journal.add(Missing(ScriptRaised, "the ranks were stopped" if stopped else late))
+            journal.add(Missing(ScriptRaised, "the ranks were stopped"))
         elif ending.status < 0 or (stage not in ("start", "script") and not journal.of(ScriptRaised)):
             journal.add(Died(ending.describe(), stage))
         elif ending.status and not journal.of(ScriptRaised):
             journal.add(Exited(ending.status))
-
-    def ending(self) -> str:
-        """How it ended, as the start of a sentence."""
-        if raised := [fact for journal in self.journals for fact in journal.of(ScriptRaised)]:
-            return f"it raised {raised[0].failure.text[:200]},"
-        return f"it {self._ending.describe()}" if self._ending.status else "it ended"

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
+import torch
+
+from outsan.checks import verdict
 from outsan.checks.checking import qualified
+from outsan.checks.facts import Crashed
+from outsan.checks.failure import Failure
+from outsan.checks.in_script import tell_sandbox
 from outsan.checks.journal import Journal
 from outsan.checks.judging import judge
 from outsan.checks.rehearsal import Rehearsal
@@ -24,13 +30,22 @@ from outsan.training.snapshot import same_random_state
 _LARGE = 10_000_000  # Parameters. Below this, collecting cycles takes longer than the rehearsal.
 
 
-def rehearse(build: Callable[[str], Any], *, seconds: float = 120, show: int = 0) -> Report:
+def rehearse(
+    build: Callable[[str], Any],
+    *,
+    seconds: float = 120,
+    show: int = 0,
+    allow_program: Iterable[str] = (),
+    allow_host: Iterable[str] = (),
+    allow_write: Iterable[str] = (),
+) -> Report:
     """Run the whole of training in miniature, and report every stage that fails.
 
     It scans the data, does what `check` does, and runs the trainer's own `train()` for three steps:
     optimizer, callbacks, evaluation, metrics, a checkpoint, the best model and the final save. Then it
     resumes from that checkpoint in a new trainer. No real file changes, whatever `build`, a callback or a
-    metric writes. Nothing is uploaded, and the random state is afterwards as it was.
+    metric writes, and no server is written to. The random state is afterwards as it was. On Linux all of this
+    runs in a thread of its own, which the kernel guards.
 
     Args:
         build: Takes an output folder, and returns a new `transformers.Trainer` with a new model. It is
@@ -38,9 +53,12 @@ def rehearse(build: Callable[[str], Any], *, seconds: float = 120, show: int = 0
         seconds: The most time to spend on reading data, and on confirming failures on a whole set.
         show: How many training examples the report shows as the model gets them, with the tokens that count
             in the loss marked.
+        allow_program: Programs to run although outsan does not know them.
+        allow_host: Hosts, each with or without a port, that may be sent anything.
+        allow_write: Existing files and folders that may really change.
 
     Returns:
-        The findings, the checks that could not run, and the stages that were tried.
+        The verdict, the findings, the checks that could not run, and the stages that were tried.
     """
     if not callable(build) or hasattr(build, "parameters"):
         raise OutsanTypeError(
@@ -51,9 +69,11 @@ def rehearse(build: Callable[[str], Any], *, seconds: float = 120, show: int = 0
         raise OutsanValueError(f"seconds is {seconds!r}. Pass a number that is 0 or more.")
     if type(show) is not int or show < 0:
         raise OutsanValueError(f"show is {show!r}. Pass the number of examples to show.")
-    journal, weights = Journal(), weakref.WeakValueDictionary[int, Any]()
+    allowed = confinement.Allowed.of(allow_program, allow_host, allow_write, by_keyword=True)
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
+    journal, weights = Journal(tell_sandbox), weakref.WeakValueDictionary[int, Any]()
     with TemporaryDirectory(prefix="outsan-") as folder:
-        sandbox = confinement.Sandbox(Path(mkdtemp(dir=folder)))
+        sandbox = confinement.Sandbox(Path(mkdtemp(dir=folder)), allowed)
         rehearsal = Rehearsal(journal, Path(folder), seconds, show)
 
         def use_new_trainer(use: Callable[[Call], object]) -> None:
@@ -61,19 +81,32 @@ def rehearse(build: Callable[[str], Any], *, seconds: float = 120, show: int = 0
             if sum(weight.numel() for weight in weights.values()) > _LARGE:
                 gc.collect()
             with same_random_state(), sandbox.active(), origins.recording():
-                with given_rows.counting():
-                    trainer = build(mkdtemp(dir=folder))
+                try:
+                    with given_rows.counting():
+                        trainer = build(mkdtemp(dir=folder))
+                except Exception as error:
+                    if not (failure := Failure.of(error)).excuse:
+                        raise
+                    journal.add(Crashed(failure))
+                    return
                 _admit(trainer, weights)
-                confinement.training_has_begun()
-                use(Call(trainer, "train", trainer.train, (), {}))
+                try:
+                    use(Call(trainer, "train", trainer.train, (), {}))
+                except Exception as error:  # The stages catch what the job raises.
+                    journal.add(Crashed(Failure.of(error)))
 
-        # The first trainer only shows, before any weight changes, that `build` makes a new model each time.
-        use_new_trainer(lambda call: None)
-        use_new_trainer(rehearsal.train)
-        if handover := rehearsal.handover:
-            use_new_trainer(lambda call: rehearsal.resume(call, handover, journal))
+        def run_stages() -> None:
+            torch.cuda.set_device(gpu)  # Each thread has its own. For -1 this does nothing.
+            # The first trainer only shows, before any weight changes, that each has a new model.
+            for use in (lambda call: None, rehearsal.train):
+                if not journal.of(Crashed):
+                    use_new_trainer(use)
+            if handover := rehearsal.handover:
+                use_new_trainer(lambda call: rehearsal.resume(call, handover, journal))
+
+        sandbox.call_guarded(run_stages)
         journal.add(sandbox.record())
-    return judge(journal)
+    return verdict.unless_the_job_ran(judge(journal), [journal], rehearsed=True, script=False)
 
 
 def _admit(trainer: Any, earlier: weakref.WeakValueDictionary[int, Any]) -> None:

@@ -16,7 +16,10 @@ STAGES = (
     *("metrics", "generate", "save", "reload", "best-model", "resume", "script", "ranks"),
 )
 Severity = Literal["error", "warning"]
+Verdict = Literal["passed", "failed", "inconclusive"]
 JSON_FORMAT = 1
+# A message that is longer keeps this many characters of its start and of its end.
+_HEAD, _TAIL = 450, 200
 _OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 LEGEND = f"{_OPEN}these tokens{_CLOSE} count in the loss"
 
@@ -52,6 +55,18 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Obstacle:
+    """Something that kept the job, or some checks, from being tried. It is no fault of the job's."""
+
+    message: str
+    error: str = ""
+    file: str | None = None
+    line: int | None = None
+    codes: tuple[str, ...] = ()
+    _traceback: str = field(default="", repr=False, compare=False)
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of `check` or `rehearse`. Print it to read it.
 
@@ -65,6 +80,9 @@ class Report:
         overwrites: The existing files and folders that the real run would overwrite or delete.
         examples: Those that `show` asked for, decoded. The tokens that count in the loss are between ⟦ and ⟧,
             and control characters are spelled out.
+        obstacles: What kept the job or a check from being tried. Each has a `message` with the cause and the
+            way past it, the `error` that it led to, the user's `file` and `line`, and the `codes` of the
+            checks that it stopped. Those are empty if it stopped the job.
     """
 
     findings: tuple[Finding, ...]
@@ -74,47 +92,86 @@ class Report:
     notes: tuple[str, ...] = ()
     overwrites: tuple[str, ...] = ()
     examples: tuple[str, ...] = ()
+    obstacles: tuple[Obstacle, ...] = ()
+    # The last lines that a script printed, if they may explain how it ended.
+    _output: str = field(default="", repr=False, compare=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        """`"failed"` with an error, or else `"inconclusive"` with an obstacle, or else `"passed"`."""
+        if any(finding.severity == "error" for finding in self.findings):
+            return "failed"
+        return "inconclusive" if self.obstacles else "passed"
 
     @property
     def ok(self) -> bool:
-        """Whether no finding is an error."""
-        return all(finding.severity != "error" for finding in self.findings)
+        """Whether the verdict is `"passed"`."""
+        return self.verdict == "passed"
 
     def raise_if_failed(self) -> None:
         """Raise `OutsanError`, with this report as its message, unless `ok`."""
         if not self.ok:
-            raise OutsanError(f"This run would fail.\n\n{self}")
+            what = "This run would fail" if self.verdict == "failed" else "This run could not be tried"
+            raise OutsanError(f"{what}.\n\n{self}")
 
     def to_json(self) -> str:
         """The report as a JSON document. Its `format` changes only if a key goes or changes its meaning."""
-        document = {
+        document: dict[str, object] = {
             "format": JSON_FORMAT,
             "ok": self.ok,
-            "findings": [{k: v for k, v in vars(f).items() if not k.startswith("_")} for f in self.findings],
+            "verdict": self.verdict,
+            "findings": list(map(_public, self.findings)),
+            "obstacles": list(map(_public, self.obstacles)),
             "skipped": dict(self.skipped),
             "tried": self.tried,
             "notes": self.notes,
             "overwrites": self.overwrites,
             "examples": self.examples,
         }
+        if self.verdict == "inconclusive":
+            document["error"] = f"{self.obstacles[0].message} {self.obstacles[0].error}".strip()
         return json.dumps(document, indent=2)
 
     def __str__(self) -> str:
-        paragraphs = [
-            *map(_paragraph, self.findings),
-            "\n".join(map(printable, self._tree.splitlines())),
-            *shown(self),
-            *map("\n".join, left_out(self)),
-            counts(self),
-            not_tried(self),
-        ]
-        return "\n\n".join(filter(None, paragraphs))
+        return as_text(self)
+
+
+def _public(item: Finding | Obstacle) -> dict[str, object]:
+    return {key: value for key, value in vars(item).items() if not key.startswith("_")}
+
+
+def as_text(report: Report, whole: bool = False) -> str:
+    """The report for people. Long messages are cut, unless they are wanted `whole`."""
+    findings = [_paragraph(each, whole) for each in report.findings]
+    obstacles = [_obstacle_paragraph(each, whole) for each in worth_telling(report)]
+    paragraphs = [
+        *(findings + obstacles if report.verdict == "failed" else obstacles + findings),
+        "\n".join(map(printable, report._tree.splitlines())),
+        *shown(report),
+        *("\n".join(lines if whole else map(brief, lines)) for lines in left_out(report)),
+        counts(report),
+        not_tried(report),
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def worth_telling(report: Report) -> list[Obstacle]:
+    """After an error, it goes without saying that the job got no further."""
+    return [each for each in report.obstacles if report.verdict != "failed" or each.codes or each.error]
+
+
+def brief(text: str) -> str:
+    """The text, without its middle if it is long."""
+    if (rest := len(text) - _HEAD - _TAIL) < _TAIL:
+        return text
+    return f"{text[:_HEAD]} [... {rest:,} more characters under --verbose ...] {text[-_TAIL:]}"
 
 
 def counts(report: Report) -> str:
     errors = sum(finding.severity == "error" for finding in report.findings)
     found = {"error": errors, "warning": len(report.findings) - errors, "skipped check": len(report.skipped)}
-    return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in found.items())
+    numbers = ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in found.items())
+    return f"{report.verdict}: {numbers}"
 
 
 def left_out(report: Report) -> tuple[list[str], list[str]]:
@@ -167,12 +224,26 @@ def shown(report: Report) -> list[str]:
     return [f"Training examples as the model gets them; {LEGEND}.", *lines] if lines else []
 
 
-def _paragraph(finding: Finding) -> str:
+def explanation(obstacle: Obstacle, whole: bool = False) -> list[str]:
+    """The lines that say what happened."""
+    lines = [obstacle.message, f"The error was: {obstacle.error}" if obstacle.error else ""]
+    if obstacle.codes:
+        lines.append(f"To accept that these checks cannot run, ignore them: {', '.join(obstacle.codes)}")
+    return [printable(line if whole else brief(line)) for line in lines if line]
+
+
+def _obstacle_paragraph(obstacle: Obstacle, whole: bool) -> str:
+    place = [printable(f"In {obstacle.file}:{obstacle.line}")] if obstacle.file else []
+    return "\n  ".join(["inconclusive", *place, *explanation(obstacle, whole)])
+
+
+def _paragraph(finding: Finding, whole: bool) -> str:
     lines = [
         f"{finding.severity} {finding.code}" + f" at {finding.path}" * bool(finding.path) + on_ranks(finding)
     ]
     if finding.file:
         lines.append(f"  In {finding.file}:{finding.line}")
     example = [f"  Example ({LEGEND}):", f"    | {finding.example}"] * bool(finding.example)
-    lines += [f"  {finding.message}", *example, "  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
+    message = finding.message if whole else brief(finding.message)
+    lines += [f"  {message}", *example, "  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
     return "\n".join(map(printable, lines))

@@ -13,20 +13,23 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import outsan
-from outsan.checks import formats
-from outsan.checks.failure import relative
-from outsan.checks.of_script import Options, try_command
-from outsan.checks.report import Finding, Report, coloured, printable
+from outsan.checks import formats, verdict
+from outsan.checks.failure import Place, relative
+from outsan.checks.of_script import try_command
+from outsan.checks.process import Options
+from outsan.checks.report import Finding, Obstacle, Report, as_text, coloured, printable
 from outsan.checks.rules import CHECK_CODES, CODES, REHEARSAL_CODES
 from outsan.cli import settings
 from outsan.errors import OutsanError
 from outsan.scripts import commands
+from outsan.scripts.confinement import Allowed
 
-CLEAN, FOUND, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
-_SECONDS = 120
+Located = TypeVar("Located", Finding, Obstacle)
+PASSED, FAILED, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 130
+_SECONDS, _TIMEOUT = 120, 1800
 
 
 def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -74,7 +77,7 @@ def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> 
         )
         parser.epilog = (
             "[tool.outsan] in pyproject.toml sets defaults. "
-            "Exit status: 0 clean, 1 findings, 2 a wrong call or a target that could not be loaded."
+            "Exit status: 0 passed, 1 failed, 2 inconclusive or a wrong call."
         )
         parser.set_defaults(execute=_execute, parser=parser, seconds=None, ranks=None, show=0)
         _add_options(parser.add_argument)
@@ -85,12 +88,12 @@ def _add_options(add: Callable[..., object]) -> None:
     add("--tiny", action=switch, help="run on a CPU, with tiny random twins of the script's models")
     add("--strict", action=switch, help="fail on warnings too")
     add("--ignore", action="append", default=[], metavar="CODE", help="leave out a code; may be repeated")
+    add_allowances(add)
     add(
-        "--allow-program",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="let the script run this program, which is not confined; may be repeated",
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"the most time for one run of the script; default: {_TIMEOUT}, plus twice a given --seconds",
     )
     add(
         "--format",
@@ -98,10 +101,28 @@ def _add_options(add: Callable[..., object]) -> None:
         default="text",
         help="github makes annotations and the job's summary; default: %(default)s",
     )
-    add("--verbose", action="store_true", help="print the traceback of each failure to stderr")
+    add(
+        "--verbose",
+        action="store_true",
+        help="show what the script prints, tracebacks, and long messages whole",
+    )
     add(
         "--trust-remote-code", action="store_true", help="let a model's own code run; a script decides itself"
     )
+
+
+def add_allowances(add: Callable[..., object]) -> None:
+    for kind, value, what in (
+        ("program", "NAME", "run this program"),
+        ("host", "HOST", "send anything to this host, host:port or Unix socket"),
+        ("write", "PATH", "really change this file or folder"),
+    ):
+        text = f"let the script {what}; may be repeated"
+        add(f"--allow-{kind}", action="append", default=[], metavar=value, help=text)
+
+
+def allowed_by(options: argparse.Namespace) -> Allowed:
+    return Allowed.of(options.allow_program, options.allow_host, options.allow_write)
 
 
 def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
@@ -110,6 +131,8 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     for name, least in (("seconds", 0), ("ranks", 1), ("show", 0)):
         if (value := getattr(options, name)) is not None and not value >= least:
             _refuse(options, f"--{name} must be {least} or more")
+    if options.timeout is not None and not options.timeout > 0:
+        _refuse(options, "--timeout must be more than 0")
     notes = _take_settings(options)
     make = _maker(options, passed_on)
     try:
@@ -122,7 +145,7 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
         message = f"cannot {options.command} {options.target or ' '.join(passed_on)}: {error}"
         print(formats.inert(f"outsan: {printable(message)}"), file=sys.stderr)
         _print_failure(options, message)
-        return UNUSABLE
+        return INCONCLUSIVE
     return _print(options, dataclasses.replace(report, notes=(*report.notes, *notes)))
 
 
@@ -144,28 +167,35 @@ def _take_settings(options: argparse.Namespace) -> list[str]:
 def _maker(options: argparse.Namespace, passed_on: list[str]) -> Callable[[], Report]:
     """The function that makes the report of the target."""
     target, rehearse = options.target, options.command == "rehearse"
-    if target is None:
+    if target is None or Path(target).is_file():
         try:
-            command = commands.resolve(passed_on)
+            command = commands.resolve(passed_on if target is None else [sys.executable, target, *passed_on])
         except OutsanError as error:
             _refuse(options, str(error))
-    elif Path(target).is_file():
-        command = [sys.executable, target, *passed_on]
     elif rehearse or (target.endswith(".py") and not Path(target).is_dir()):
         _refuse(options, f"there is no script {target!r}")
     elif passed_on:
         _refuse(options, f"arguments after -- are for a script, and {target!r} is not a file")
     else:
         return partial(_check_twin, target, options.trust_remote_code)
-    seconds = _SECONDS if options.seconds is None else options.seconds
-    ranks = options.ranks if rehearse else None
-    return partial(
-        try_command,
-        command,
-        Options(
-            rehearse, bool(options.tiny), seconds, options.allow_program, _show_stage, ranks, options.show
-        ),
+    try:
+        allowed = allowed_by(options)
+    except OutsanError as error:
+        _refuse(options, str(error))
+    timeout = options.timeout or _TIMEOUT + 2 * (options.seconds or 0)
+    chosen = Options(
+        rehearse,
+        tiny=bool(options.tiny),
+        seconds=_SECONDS if options.seconds is None else options.seconds,
+        timeout=timeout,
+        allowed=allowed,
+        ranks=options.ranks if rehearse else None,
+        show=options.show,
+        verbose=options.verbose,
+        on_stage=_show_stage,
+        on_silence=partial(_show_place, timeout),
     )
+    return partial(try_command, command, chosen)
 
 
 def _check_twin(name: str, trust_remote_code: bool) -> Report:
@@ -187,28 +217,39 @@ def _show_stage(stage: str) -> None:
         print(f"\x1b[K{f'outsan: {stage}' * bool(stage)}", end="\r", file=sys.stderr, flush=True)
 
 
+def _show_place(timeout: float, seconds: float, place: Place) -> None:
+    file, line = place
+    where = f"at {relative(file)}:{line}" if file else "running"
+    text = f"outsan: the script is {where}, after {seconds:.0f} of at most {timeout:g} seconds"
+    print(formats.inert(text), file=sys.stderr, flush=True)
+
+
 def _print(options: argparse.Namespace, report: Report) -> int:
     def fails(finding: Finding) -> bool:
         return finding.severity == "error" or bool(options.strict)
+
+    def located(item: Located) -> Located:
+        return dataclasses.replace(item, file=item.file and relative(item.file))
 
     codes = [
         code
         for code in (CODES if options.command == "rehearse" else CHECK_CODES)
         if code not in options.ignore
     ]
-    findings = [finding for finding in report.findings if finding.code in codes]
+    report = verdict.ignoring(report, set(CODES) - set(codes))
     report = dataclasses.replace(
-        report,
-        findings=tuple(
-            dataclasses.replace(each, file=each.file and relative(each.file)) for each in findings
-        ),
-        skipped={code: reason for code, reason in report.skipped.items() if code in codes},
+        report, findings=tuple(map(located, report.findings)), obstacles=tuple(map(located, report.obstacles))
     )
-    for finding in report.findings:
-        if options.verbose and finding._traceback:
-            print(f"\n{finding.code}:\n{formats.inert(finding._traceback)}", file=sys.stderr)
+    if report._output:
+        print(f"The last lines that the script printed:\n{formats.inert(report._output)}\n", file=sys.stderr)
+    tracebacks = [(each.code, each._traceback) for each in report.findings]
+    for title, text in [*tracebacks, *(("inconclusive", each._traceback) for each in report.obstacles)]:
+        if options.verbose and text:
+            print(f"\n{title}:\n{formats.inert(text)}", file=sys.stderr)
     if options.format == "junit":
         untried = {c: f"{s} was not tried" for c, s in REHEARSAL_CODES.items() if s not in report.tried}
+        if not report.tried:
+            untried = dict.fromkeys(codes, "nothing was tried")
         write(
             formats.junit(dataclasses.replace(report, skipped=untried | dict(report.skipped)), codes, fails)
         )
@@ -218,10 +259,11 @@ def _print(options: argparse.Namespace, report: Report) -> int:
     elif options.format == "json":
         write(report.to_json())
     else:
-        write(
-            coloured(str(report)) if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else str(report)
-        )
-    return FOUND if any(map(fails, report.findings)) else CLEAN
+        text = as_text(report, whole=options.verbose)
+        write(coloured(text) if sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text)
+    if any(map(fails, report.findings)):
+        return FAILED
+    return PASSED if report.ok else INCONCLUSIVE
 
 
 def _refuse(options: argparse.Namespace, message: str) -> NoReturn:
@@ -232,8 +274,9 @@ def _refuse(options: argparse.Namespace, message: str) -> NoReturn:
 
 
 def _print_failure(options: argparse.Namespace, message: str) -> None:
-    if options.format == "json":
-        write(json.dumps(json.loads(Report((), {}).to_json()) | {"ok": False, "error": message}, indent=2))
+    """A person has read the message on stderr. A program expects its document."""
+    if options.format != "text":
+        _print(options, Report((), {}, obstacles=(Obstacle(message),)))
 
 
 def summarize(markdown: str) -> None:

@@ -64,6 +64,7 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
     add(
         "--timeout", type=float, default=1800, metavar="SECONDS", help="per environment; default: %(default)s"
     )
+    gate.add_allowances(add)
     add("--verbose", action="store_true", help="show what each environment printed, tracebacks included")
     add("--format", choices=FORMATS, default="text", help="default: %(default)s")
     matrix.set_defaults(execute=_execute, refuse=matrix.error)
@@ -118,6 +119,10 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     if not 0 < options.timeout < float("inf"):
         options.refuse("--timeout takes a positive number of seconds")
     choices = _choices(options)
+    try:
+        allowed = gate.allowed_by(options)
+    except OutsanError as error:
+        options.refuse(str(error))
 
     # A cancelled job has to unwind in order to remove its folder, also while an environment is being built.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -132,6 +137,7 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
                 seconds=options.timeout,
                 say=lambda line: print(inert(line), file=sys.stderr, flush=True),
                 verbose=options.verbose,
+                allowed=allowed,
             )
             matrix = runner.run(choices, bisect=options.bisect)
     except KeyboardInterrupt:

@@ -20,8 +20,9 @@ from outsan.checks.journal import Journal
 from outsan.checks.judging import judge
 from outsan.checks.report import Report
 from outsan.errors import OutsanError, OutsanValueError
+from outsan.scripts.confinement import training_has_begun
 from outsan.scripts.ending import on_ending
-from outsan.scripts.trainers import Call, on_each_call
+from outsan.scripts.trainers import OWN_STEPS, Call, on_each_call
 from outsan.scripts.twins import tiny_twins
 from outsan.versions import checkpoints, data, scripts
 from outsan.versions.loading import Loads
@@ -43,7 +44,11 @@ def start(argument: str) -> None:
         calls.append(call)
         if len(calls) == 1:
             _answer(job, partial(_script, role, job, call, loads, replaced))
+        training_has_begun()  # For what the script does on its way out.
         raise SystemExit(0)
+
+    def stop_own_loop() -> NoReturn:
+        raise OutsanValueError(f"it takes more than {OWN_STEPS} optimizer steps outside a Trainer.")
 
     def fail(error: BaseException | None, result: Result) -> NoReturn:
         raise error or OutsanValueError("it ended before calling a Trainer's train, evaluate or predict.")
@@ -54,7 +59,7 @@ def start(argument: str) -> None:
     if job.tiny:
         _hooks.enter_context(tiny_twins(replaced.append))
     _hooks.enter_context(loads.watching())
-    _hooks.enter_context(on_each_call(examine))
+    _hooks.enter_context(on_each_call(examine, stop_own_loop))
     on_ending(lambda error, _: None if calls else _answer(job, partial(fail, error)))
     if role == "control":
         # Releases initialise weights differently, so data that is drawn afterwards is random too.
@@ -110,7 +115,8 @@ def _model(role: str, job: Job, result: Result) -> None:
 def _script(role: str, job: Job, call: Call, loads: Loads, replaced: list[str], result: Result) -> None:
     folder, trainer = Path(job.folder), call.trainer
     if role != "control":
-        checking.check_call(call, journal := Journal())
+        checking.announce(call, journal := Journal())
+        checking.check_call(call, journal)
         result.findings = _findings(judge(journal))
     trainer.eval_dataset = call.dataset
     if role == "control":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -24,7 +25,10 @@ KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "tiny": (lambda value: type(value) is bool, "true or false"),
     "seconds": (lambda value: type(value) in (int, float) and value >= 0, "a number that is 0 or more"),
     "ranks": (lambda value: type(value) is int and value >= 1, "a whole number that is 1 or more"),
-    "allow-program": (_is_names, 'a list of names, such as ["git"]'),
+    "allow-program": (_is_names, 'a list of names, such as ["ffmpeg"]'),
+    "allow-host": (_is_names, 'a list of hosts, such as ["db.example.org:5432"]'),
+    "allow-write": (_is_names, 'a list of paths, such as ["cache"]'),
+    "timeout": (lambda value: type(value) in (int, float) and value > 0, "a number that is more than 0"),
 }
 
 
@@ -32,7 +36,12 @@ def read(folder: Path) -> dict[str, Any]:
     """The settings of the nearest pyproject.toml that has any, in `folder` or above it in its repository."""
     for parent in (folder, *folder.parents):
         if (file := parent / "pyproject.toml").is_file() and (table := _table(file)) is not None:
-            return _checked(table, f"[tool.outsan] in {file}")
+            found = _checked(table, f"[tool.outsan] in {file}")
+            if "allow-write" in found:  # So that they mean the same in every folder of the project.
+                found["allow-write"] = [
+                    os.path.relpath(parent / Path(each).expanduser()) for each in found["allow-write"]
+                ]
+            return found
         if (parent / ".git").exists():
             break
     return {}
@@ -48,7 +57,10 @@ def _table(file: Path) -> Any:
         if "outsan" not in (text := file.read_text("utf-8-sig")):
             return None
         toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
-        return toml.loads(text).get("tool", {}).get("outsan")
+        tools = toml.loads(text).get("tool", {})
+        if not isinstance(tools, dict):
+            raise ValueError("tool is not a table. Write the settings under [tool.outsan]")
+        return tools.get("outsan")
     except ImportError:
         raise OutsanValueError(f"Python 3.10 needs tomli to read {file}. Run: pip install tomli") from None
     except (OSError, ValueError) as error:

@@ -76,7 +76,6 @@ def run(
         if tried.returncode:
             reason = tried.stderr.decode(errors="replace").strip() or "It ignores PYTHONPATH."
             raise OutsanError(f"{command[0]} cannot be confined, so the script was not run. {reason}")
-    variables = sandbox.environment(given, setup, argument)
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     timed_out = stopped = False
     ours, theirs = socket.socketpair()
@@ -85,8 +84,13 @@ def run(
         if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # So that the caller clears up.
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             undo.on_exit(partial(signal.signal, signal.SIGTERM, signal.SIG_DFL))
+
+        def start() -> Callable[[], int]:
+            variables = sandbox.environment(given, setup, argument)
+            return _start(commands.with_site(command), variables, sandbox.folder, theirs, output)
+
         with theirs:
-            wait = _start(commands.with_site(command), variables, sandbox.folder, theirs, output)
+            wait = sandbox.start_guarded(start, given, [output.fileno()] if output else [1, 2])
         try:
             while not (timed_out or stopped or select.select([ours], [], [], 0.1)[0]):
                 stopped = watch is not None and watch()
@@ -94,6 +98,7 @@ def run(
         finally:
             ours.shutdown(socket.SHUT_WR)
             keeper_status = wait()
+        sandbox.keep_downloads()
         return Ending(int(ours.recv(16) or keeper_status), timed_out, stopped)
 
 

@@ -16,6 +16,10 @@ _PYTHON = re.compile(r"(python|pypy)[\d.]*[tdw]?", re.IGNORECASE)
 # pip and uv write this when the interpreter's path is too long for a shebang, or holds a space.
 _SHELL_EXEC = re.compile(r"""#!/bin/sh\n'''exec' (.+) "\$0" "\$@"\n""")
 _OWN_FOLDER = re.compile(r'"\$\(dirname -- "\$\(realpath -- "\$0"\)"\)"')
+_NOT_PYTHON = {
+    ".ipynb": "a notebook. Make a script of it: jupyter nbconvert --to script",
+    **dict.fromkeys((".sh", ".sbatch", ".slurm"), "a shell script. Give the Python command that it runs"),
+}
 
 
 def resolve(words: Sequence[str]) -> list[str]:
@@ -36,6 +40,8 @@ def resolve(words: Sequence[str]) -> list[str]:
             f"{name!r} is not a Python program. Give the command that it runs, such as `python train.py`"
         )
     end, script = options_end(command)
+    if script and (advice := _NOT_PYTHON.get(Path(command[end]).suffix)):
+        raise OutsanValueError(f"{command[end]!r} is {advice}")
     if script and not Path(command[end]).exists():
         raise OutsanValueError(f"there is no file {command[end]!r}")
     return command

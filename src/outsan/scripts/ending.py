@@ -18,7 +18,7 @@ class _Exit(SystemExit):
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        if name == "code":
+        if name == "code" and sys._getframe().f_back is None:  # It is the interpreter that asks.
             status = value if isinstance(value, int) else int(value is not None)
             # Hydra, Click and many a `main` catch an exception, print it and exit.
             handled = self.__cause__ if self.__suppress_context__ else self.__context__

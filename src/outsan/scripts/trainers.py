@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
 
-from outsan.scripts.hooks import wrapping
+from outsan.scripts.hooks import after_import, wrapping
 from outsan.training.overrides import Overrides
 
 Note = Callable[[str], None]
+OWN_STEPS = 5
 
 
 class Call(NamedTuple):
@@ -71,9 +74,20 @@ def on_each_trainer(action: Callable[[Any], object]) -> AbstractContextManager[N
     return wrapping("transformers.trainer", "Trainer.__init__", initialise)
 
 
-def on_each_call(act: Callable[[Call], Any]) -> AbstractContextManager[None]:
-    """Within this context, `act` answers the script's calls of a trainer. Calls within those are its own."""
-    acting = False
+@contextmanager
+def on_each_call(act: Callable[[Call], Any], stop: Callable[[], NoReturn]) -> Iterator[None]:
+    """Within this context, `act` answers the script's calls of a trainer. Calls within those are its own.
+
+    Outside them, `stop` is called in place of each optimizer step after the first few.
+    """
+    acting, steps = False, count(1)
+
+    def before_step(*_: object) -> None:
+        if not acting and next(steps) > OWN_STEPS:
+            stop()
+
+    def watch_steps(_: str, module: ModuleType) -> None:
+        undo.on_exit(module.register_optimizer_step_pre_hook(before_step).remove)
 
     def answer(trainer: Any, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal acting
@@ -90,4 +104,6 @@ def on_each_call(act: Callable[[Call], Any]) -> AbstractContextManager[None]:
         for name in ("train", "evaluate", "predict"):
             Overrides().wrap(trainer, name, functools.partial(answer, trainer, name))
 
-    return on_each_trainer(prepare)
+    with Overrides() as undo, on_each_trainer(prepare):
+        after_import({"torch.optim.optimizer"}, watch_steps, undo)
+        yield

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from outsan.scripts import child
-from outsan.scripts.confinement import Sandbox
+from outsan.scripts.confinement import Allowed, Sandbox
 from outsan.versions.environments import BuildError, Environment
 from outsan.versions.releases import between, numbers, pinned
 from outsan.versions.results import Matrix, Result
@@ -62,10 +62,11 @@ class Runner:
         seconds: float,
         say: Callable[[str], None],
         verbose: bool = False,
+        allowed: Allowed = Allowed(),  # noqa: B008
     ) -> None:
         self._job, self._worker, self._packages = job, worker, packages
         self._seconds, self._say, self._verbose = seconds, say, verbose
-        self._folder = Path(job.folder)
+        self._folder, self._allowed = Path(job.folder), allowed
         self._entered: dict[Choice, Result] = {}
         self._random_fields: list[str] | None = None
 
@@ -211,7 +212,7 @@ class Runner:
         with log.open("wb") as output, TemporaryDirectory(dir=self._folder) as scratch:
             return child.run(
                 command,
-                Sandbox(Path(scratch)),
+                Sandbox(Path(scratch), self._allowed),
                 setup=f"{self._worker}:start",
                 argument=argument,
                 env=variables,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from outsan.checks.facts import Raised, met_earlier
 from outsan.checks.failure import NOWHERE, Failure, Place
-from outsan.checks.journal import Journal, Missing, Skipped
+from outsan.checks.journal import Inconclusive, Journal, Missing, Skipped
 from outsan.checks.report import Finding, Severity
 
 Find = Callable[[Any, Journal], Iterable[Finding]]
@@ -37,6 +37,8 @@ class Rule(NamedTuple):
 
     def apply(self, fact: object, journal: Journal) -> Iterator[Finding]:
         if isinstance(fact, Missing) and fact.kind in self.subjects:
+            if fact.inconclusive:
+                raise Inconclusive(fact.reason, fact.failure)
             others = tuple(kind for kind in self.subjects if isinstance(kind, type) and kind is not fact.kind)
             if not any(isinstance(each, others) for each in journal):
                 raise Skipped(fact.reason)
@@ -64,8 +66,8 @@ def failed(
 ) -> Finding:
     """A finding whose message is `what`, followed by the error."""
     file, line = failure.place
-    if failure.refused:
-        raise Skipped(f"the rehearsal stopped{f' at {file}:{line}' if file else ''}: {failure.text}")
+    if failure.excuse:
+        raise Inconclusive(failure.excuse, failure)
     finding = Finding("", severity, path, f"{what}: {failure.text}", fix or BY_HAND, file, line)
     return dataclasses.replace(finding, _traceback=failure.traceback, _cause=failure.gist)
 

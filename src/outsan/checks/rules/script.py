@@ -6,12 +6,21 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from outsan.checks.facts import Died, Exited, Finished, Predicted, Raised, ScriptRaised, met_earlier
-from outsan.checks.journal import Journal, Note, Skipped, Tried
+from outsan.checks.facts import (
+    Died,
+    Exited,
+    Finished,
+    Predicted,
+    Raised,
+    ScriptRaised,
+    TimedOut,
+    Twinned,
+    met_earlier,
+)
+from outsan.checks.journal import Journal, Skipped, Tried
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import BY_HAND, error, failed, in_doubt, rule, warning
 from outsan.checks.rules.running import lacks_files, lacks_metrics
-from outsan.scripts.confinement import Record
 
 _STAGES = {
     "start": "before it called a trainer",
@@ -20,14 +29,20 @@ _STAGES = {
 }
 
 
-@rule("after-training", ScriptRaised, Exited, Finished, stage="script")
-def after_training(ending: ScriptRaised | Exited | Finished, journal: Journal) -> Iterator[Finding]:
+@rule("after-training", ScriptRaised, Exited, Finished, TimedOut, stage="script")
+def after_training(
+    ending: ScriptRaised | Exited | Finished | TimedOut, journal: Journal
+) -> Iterator[Finding]:
     """The script raises after `train()` has returned."""
     if isinstance(ending, Finished):
         if ending.early:
             raise Skipped(f"the script was stopped where {ending.early}")
     elif Tried("script") not in journal.of(Tried):
         return
+    elif isinstance(ending, TimedOut):
+        if ending.stage == "script":
+            message = f"The script was here after {ending.seconds:g} seconds. Its later lines were not tried."
+            yield warning("", message, f"# If it is only slow, raise {ending.option}.", ending.place)
     elif isinstance(ending, Exited):
         message = (
             f"After training, the script exits with status {ending.status}. It may be judging a short run."
@@ -44,27 +59,27 @@ def after_training(ending: ScriptRaised | Exited | Finished, journal: Journal) -
             or ("OSError" in kinds and lacks_files(journal))
         ):
             raise Skipped(f"the script stops for a failure that is reported already: {failure.text}")
-        yield in_doubt(failed("After training, the script raises", failure), _doubt(ending, journal))
+        if failure.excuse:
+            message = f"The lines after this one were not tried. {failure.excuse}"
+            finding = warning(
+                "", message, "# The real run does not stop here for that reason.", failure.place
+            )
+            yield dataclasses.replace(finding, _traceback=failure.traceback)
+        else:
+            yield in_doubt(failed("After training, the script raises", failure), _doubt(ending, journal))
 
 
 def _doubt(ending: ScriptRaised, journal: Journal) -> str:
     """How the rehearsal itself may have caused the failure, if it may."""
     failure, kinds = ending.failure, ending.failure.kinds
-    text, of_data = (
-        f"{failure.text} {ending.statement}",
-        kinds & {"LookupError", "ValueError", "ArithmeticError"},
-    )
-    left_out = any(record.programs or record.uploads for record in journal.of(Record))
-    tiny = any(note.text.startswith("--tiny") for note in journal.of(Note))
+    of_data = kinds & {"LookupError", "ValueError", "ArithmeticError"}
     if ending.on_condition:
         return "The script tests a result, and the run was shortened to three steps."
-    if re.search(r"checkpoint-\d", text) or (of_data and "log_history" in text):
+    if re.search(r"checkpoint-\d", failure.text) or (of_data and "log_history" in ending.attributes):
         return "The run was shortened to three steps, so it has none of the later checkpoints and logs."
-    if kinds & {"IndexError", "ValueError"} and journal.of(Predicted):
+    if kinds & {"IndexError", "ValueError"} and ending.uses_predictions and journal.of(Predicted):
         return "predict was shortened to a few examples, which may be the cause."
-    if left_out and (of_data or "OSError" in kinds):
-        return "A program or an upload was left out, which may be the cause."
-    if tiny and re.search(r"size mismatch|shape|out of range", failure.text):
+    if journal.of(Twinned) and re.search(r"size mismatch|shape|out of range", failure.text):
         return "The model is a tiny twin, whose sizes may be the cause."
     return ""
 

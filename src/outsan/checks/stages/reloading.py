@@ -227,7 +227,7 @@ class Reloading:
             raise
         except Exception as error:
             fact.failure = failure = Failure.of(error)
-            if failure.kinds & _NOT_THE_SAVE or failure.refused or not way.load:
+            if not failure.excuse and (failure.kinds & _NOT_THE_SAVE or not way.load):
                 raise Skipped(f"the save cannot be loaded here: {failure.text}") from None
         if sum(getattr(w, "ds_numel", w.numel()) for w in model.parameters()) > _LARGE:
             gc.collect()

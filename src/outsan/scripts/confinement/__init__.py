@@ -1,6 +1,21 @@
-"""Keeps a script from changing real files, running programs and uploading. See docs/confinement.md."""
+"""Keeps a script from changing real files, running programs and writing to servers. See docs/confinement.md.
 
-from outsan.scripts.confinement.journal import Refused
-from outsan.scripts.confinement.sandbox import Record, Sandbox, training_has_begun, was_refused
+Python's own functions are wrapped by `files`, `natives`, `programs`, `http_clients`, `sockets` and `hub`.
+`audit` refuses what escapes them in Python, and `kernel` what escapes in native code.
+"""
 
-__all__ = ["Record", "Refused", "Sandbox", "training_has_begun", "was_refused"]
+from typing import TYPE_CHECKING
+
+from outsan.lazy import on_first_use as _on_first_use
+
+if TYPE_CHECKING:
+    from outsan.scripts.confinement.allowed import Allowed
+    from outsan.scripts.confinement.journal import Refused
+    from outsan.scripts.confinement.sandbox import Record, Sandbox, excuse, training_has_begun
+else:
+    # The supervisor's process needs few of the modules, and has to start quickly.
+    _HOMES = {"Allowed": "allowed", "Refused": "journal"}
+    _HOMES |= dict.fromkeys(("Record", "Sandbox", "excuse", "training_has_begun"), "sandbox")
+    __getattr__, __dir__ = _on_first_use(globals(), _HOMES)
+
+__all__ = ["Allowed", "Record", "Refused", "Sandbox", "excuse", "training_has_begun"]

@@ -141,7 +141,7 @@ class Files:
         return self._overlay.seen(original())
 
     def chdir(self, original: Wrapper, /, path: Any) -> None:
-        """Without a second net, relative paths that native code writes to have to lead to the upper tree."""
+        """Without the kernel's guard, native code's relative paths have to lead to the upper tree."""
         with self._overlay.changing():
             node = self._folder(path)
             original(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,8 +12,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from outsan.scripts.confinement.journal import real
-from outsan.scripts.confinement.overlay import AS_ON_DISK, LARGEST_COPY, Node, Overlay, mode_of
+from outsan.scripts.confinement.journal import callers, real, without_secrets
+from outsan.scripts.confinement.mirror import Mirror
+from outsan.scripts.confinement.overlay import AS_ON_DISK, LARGEST_COPY, Overlay, mode_of
 from outsan.scripts.hooks import Table, Wrapper
 
 _REPLACE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -20,8 +22,8 @@ _UPDATE = os.O_RDWR | os.O_CREAT
 
 
 class Natives:
-    def __init__(self, overlay: Overlay) -> None:
-        self._overlay = overlay
+    def __init__(self, overlay: Overlay, is_guarded: bool) -> None:
+        self._overlay, self._is_guarded = overlay, is_guarded
 
     def table(self) -> Table:
         def reads(position: int, name: str = "") -> Wrapper:
@@ -29,9 +31,6 @@ class Natives:
 
         def writes(position: int, name: str = "", flags: int = _REPLACE) -> Wrapper:
             return _translating(position, name, lambda path, _: self._writable(path, flags))
-
-        def fills(position: int, name: str = "") -> Wrapper:
-            return _translating(position, name, lambda path, _: self._fillable(path))
 
         def opens(position: int, name: str = "") -> Wrapper:
             return _translating(position, name, self._by_mode)
@@ -83,7 +82,7 @@ class Natives:
                 **dict.fromkeys(("read_metadata", "read_schema"), reads(0, "where")),
             },
             "pyarrow.orc": {"ORCWriter.__init__": writes(1, "where"), "read_table": reads(0, "source")},
-            "pyarrow.dataset": {"dataset": reads(0, "source"), "write_dataset": fills(1, "base_dir")},
+            "pyarrow.dataset": {"dataset": reads(0, "source"), "write_dataset": self._write_dataset},
             "pyarrow.feather": {"write_feather": writes(1, "dest"), "read_table": reads(0, "source")},
             "pyarrow._csv": {
                 **dict.fromkeys(("read_csv", "open_csv"), reads(0, "input_file")),
@@ -100,7 +99,18 @@ class Natives:
             "cv2": {"imread": reads(0, "filename"), "imwrite": writes(0, "filename")},
             "soundfile": {"SoundFile.__init__": opens(1, "file")},
             "torchvision.io.image": {"read_file": reads(0, "path"), "write_file": writes(0, "filename")},
-            "huggingface_hub.file_download": {"xet_get": writes(0, "incomplete_path", flags=_UPDATE)},
+            "pyarrow.fs": {"LocalFileSystem": _file_system_in_python},
+            "faiss": {
+                **{f"write_{kind}": writes(1) for kind in _FAISS},
+                **{f"read_{kind}": reads(0) for kind in _FAISS},
+            },
+            "lmdb": dict.fromkeys(("open", "Environment"), self._open_lmdb),
+            "duckdb": {"connect": self._connect_duckdb},
+            "onnx.checker": {"check_model": reads(0, "model")},
+            "onnx.shape_inference": {"infer_shapes_path": self._infer_shapes},
+            "onnxruntime.capi.onnxruntime_inference_collection": {
+                "InferenceSession.__init__": reads(1, "path_or_bytes")
+            },
         }
 
     def _readable(self, path: str) -> str:
@@ -110,38 +120,66 @@ class Natives:
             absolute = path if "://" in path else str(Path(path).absolute())  # It may be a pattern.
             return self._overlay.spare_path() if mode_of(absolute) else absolute
         if not node.is_real:
-            is_merged = stat.S_ISDIR(node.mode) and node.upper != node.path
-            return self._linked(node, self._overlay.spare_path()) if is_merged else node.upper
+            return Mirror(self._overlay).show(node.path) if stat.S_ISDIR(node.mode) else node.upper
         # In the Hub's cache only the link has the file's name, and some libraries go by its ending.
         with suppress(OSError):
             if os.path.samestat(real.stat(absolute := str(Path(path).absolute())), real.stat(node.source)):
                 return absolute
         return f"{AS_ON_DISK}{node.source}"
 
-    def _linked(self, node: Node, place: str) -> str:
-        """A folder of links that shows what the script sees in a folder which it has changed."""
-        real.mkdir(place)
-        for name in self._overlay.entries(node):
-            child = self._overlay.find(f"{node.path}/{name}")
-            if stat.S_ISDIR(child.mode) and not child.is_real:
-                self._linked(child, f"{place}/{name}")
-            elif child.source:
-                real.symlink(child.source, f"{place}/{name}")
-        return place
-
     def _writable(self, path: str, flags: int) -> str:
         if "://" in path:  # Arrow reaches object stores by itself.
-            raise self._overlay.journal.refuse(f"upload to {path}")
+            raise self._overlay.journal.refuse(f"upload to {without_secrets(path)}")
         with self._overlay.changing():
             place = self._overlay.for_writing(path, flags)
             if not mode_of(place) and self._overlay.find(place, follow=False).source:
                 os.close(real.open(place, flags, 0o666))  # Or a deleted file would be back meanwhile.
             return place
 
-    def _fillable(self, path: str) -> str:
-        if "://" not in path:
-            Path(path).mkdir(parents=True, exist_ok=True)
-        return self._writable(path, os.O_WRONLY)
+    def _write_dataset(
+        self, original: Wrapper, /, data: Any, base_dir: Any, *args: Any, **options: Any
+    ) -> Any:
+        """Arrow looks at what the folder holds, and writes beside that, or in place of it."""
+        system = options.get("filesystem")
+        if system is not None and getattr(system, "type_name", None) != "local":
+            return original(data, base_dir, *args, **options)
+        if "://" in (path := os.fsdecode(base_dir).removeprefix("file://")):
+            raise self._overlay.journal.refuse(f"upload to {without_secrets(path)}")
+        mirror = Mirror(self._overlay)
+        place = mirror.show(str(Path(path).absolute()), whole=True)
+        mirror.stand_in_for_files(place)
+        try:
+            return original(data, place, *args, **options)
+        finally:
+            mirror.adopt()
+
+    def _open_lmdb(self, original: Wrapper, /, path: Any, *args: Any, **options: Any) -> Any:
+        """Even a reader writes to the lock file."""
+        name = os.fsdecode(path)
+        if options.get("readonly"):
+            return original(self._readable(name), *args, **options | {"lock": False})
+        if not options.get("subdir", True):
+            return original(self._writable(name, _UPDATE), *args, **options)
+        Path(name).mkdir(exist_ok=True)
+        return original(str(Path(self._writable(f"{name}/data.mdb", _UPDATE)).parent), *args, **options)
+
+    def _connect_duckdb(
+        self, original: Wrapper, /, database: Any = ":memory:", *args: Any, **options: Any
+    ) -> Any:
+        if (name := os.fsdecode(database)) and ":" not in name:
+            if options.get("read_only") or args[:1] == (True,):
+                return original(self._readable(name), *args, **options)
+            if Path(f"{name}.wal").exists():  # It holds committed rows.
+                self._writable(f"{name}.wal", os.O_RDWR | os.O_APPEND)
+            with self._overlay.changing():  # Not `_writable`, since DuckDB refuses an empty file.
+                database = self._overlay.for_writing(name, _UPDATE)
+        return original(database, *args, **options)
+
+    def _infer_shapes(
+        self, original: Wrapper, /, model_path: Any, output_path: Any = "", *args: Any, **options: Any
+    ) -> Any:
+        target = self._writable(os.fsdecode(output_path or model_path), _UPDATE)
+        return original(self._readable(os.fsdecode(model_path)), target, *args, **options)
 
     def _by_mode(self, path: str, rest: _Rest) -> str:
         mode = str(rest("mode") or "r")
@@ -169,6 +207,18 @@ class Natives:
         return original(args[0], **given)
 
     def _connect(self, original: Wrapper, /, database: Any, *args: Any, **options: Any) -> Any:
+        connection = self._open_sqlite(original, database, *args, **options)
+        if not self._is_guarded:  # Each statement that names a file passes here.
+            connection.set_authorizer(self._authorize)
+        return connection
+
+    def _authorize(self, action: int, name: str | None, *_: object) -> int:
+        if action != _SQLITE_ATTACH or name in ("", ":memory:") or self._overlay.is_direct(name or ""):
+            return _SQLITE_OK
+        self._overlay.journal.refuse_write(str(Path(name or "").absolute()))
+        return _SQLITE_DENY
+
+    def _open_sqlite(self, original: Wrapper, /, database: Any, *args: Any, **options: Any) -> Any:
         name = os.fsdecode(database)
         address = urlsplit(name if name.startswith("file:") else f"file:{quote(name)}")
         path, query = unquote(address.path), address.query
@@ -202,6 +252,18 @@ class Natives:
         return original(**options)
 
 
+def _file_system_in_python(original: Wrapper, /, *args: Any, **options: Any) -> Any:
+    """Arrow's own functions have had their paths translated. Anyone else gets one that is redirected."""
+    if next(name for name in callers() if not name.startswith("outsan.")).startswith("pyarrow."):
+        return original(*args, **options)
+    import fsspec
+
+    arrow = sys.modules["pyarrow.fs"]
+    return arrow.PyFileSystem(arrow.FSSpecHandler(fsspec.filesystem("file")))
+
+
+_SQLITE_OK, _SQLITE_DENY, _SQLITE_ATTACH = 0, 1, 24
+_FAISS = ("index", "index_binary", "VectorTransform", "ProductQuantizer")
 _FORMATS = ("avro", "csv", "ipc", "ipc_stream", "json", "ndjson", "parquet")
 _MODELS, _LOADERS = ("BPE", "WordPiece", "WordLevel"), ("from_file", "read_file")
 # Gives the argument after the path, which has the given name if it is passed by keyword.

@@ -56,7 +56,7 @@ def _writes_real_file(descriptor: int, overlay: Overlay) -> bool:
             and status.st_nlink > 0  # pytest captures output in files without a name.
             and bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))
             and not any(os.path.sameopenfile(descriptor, standard) for standard in (1, 2))
-            and not is_within(path_of(descriptor), overlay.scratch)
+            and not overlay.is_direct(path_of(descriptor))
         )
     except OSError:  # The descriptor that listed the others.
         return False

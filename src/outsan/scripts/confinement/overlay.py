@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from outsan.scripts.confinement.allowed import Option
 from outsan.scripts.confinement.journal import Journal, real
 
 if sys.platform != "win32":
@@ -47,6 +48,11 @@ class Node(NamedTuple):
     @property
     def is_real(self) -> bool:
         return self.source not in (None, self.upper)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether changes to it are really made, as in the scratch place and where the user allows them."""
+        return self.upper == self.path
 
 
 def failure(code: int, path: object) -> OSError:
@@ -77,6 +83,7 @@ class Overlay:
     def __init__(self, folder: Path, journal: Journal) -> None:
         self.journal, self.scratch, self.root = journal, str(folder.parent), str(folder / "files")
         self._folder, self._thread = folder, threading.local()
+        self._direct = {self.scratch, *journal.allowed.writes}
         Path(self.root).mkdir(exist_ok=True)
         with (folder / "lock").open("ab+") as file:
             file.truncate(8)
@@ -95,6 +102,9 @@ class Overlay:
 
     def is_suspended(self) -> bool:
         return getattr(self._thread, "suspended", False)
+
+    def is_direct(self, path: str) -> bool:
+        return any(is_within(path, each) for each in self._direct)
 
     def seen(self, path: str) -> str:
         """The script's name for a path on disk."""
@@ -174,9 +184,9 @@ class Overlay:
 
     def _child(self, parent: Node, name: str) -> Node:
         path, upper = f"{parent.path}/{name}", f"{parent.upper}/{name}"
-        if path == self.scratch or path in _KERNEL:
-            upper = path
         source = None if parent.base is None else f"{parent.base}/{name}"
+        if path in self._direct or path in _KERNEL:
+            upper, source = path, None
         if mode := mode_of(upper):
             if stat.S_ISDIR(mode):
                 base = real.readlink(f"{upper}/{_BASE}") if mode_of(f"{upper}/{_BASE}") else None
@@ -242,7 +252,8 @@ class Overlay:
 
     def _copy(self, node: Node, target: str, size: int) -> None:
         if size > LARGEST_COPY:
-            raise self.journal.refuse(f"change {node.path} in place, as it is too large to copy")
+            allow: tuple[Option, str] = ("write", node.path)
+            raise self.journal.refuse(f"change {node.path} in place, as it is too large to copy", allow)
         with os.fdopen(real.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as copy:
             if size:
                 with os.fdopen(real.open(node.source, os.O_RDONLY), "rb") as original:
@@ -262,10 +273,15 @@ class Overlay:
         """Move a path on disk to where `node` is, whatever is there."""
         self.make_room(node)
         old = mode_of(node.upper)
-        if stat.S_ISDIR(old) or (old and stat.S_ISDIR(mode_of(spare))):
+        if node.is_direct and not is_within(node.path, self.scratch):  # It may be on another disk.
+            with self.suspended():
+                if stat.S_ISDIR(old):
+                    real.rmdir(node.upper)
+                shutil.move(spare, node.upper)
+        elif stat.S_ISDIR(old) or (old and stat.S_ISDIR(mode_of(spare))):
             real.rename(node.upper, aside := self.spare_path())
             real.rename(spare, node.upper)
-            _erase(aside)
+            erase(aside)
         else:
             real.replace(spare, node.upper)
         self._changed(node)
@@ -280,23 +296,44 @@ class Overlay:
             self.journal.note("overwrites", node.path)
 
     def refer(self, source: Node, target: Node) -> None:
-        """Make `target` a file with the content of a real one, without copying it."""
-        real.symlink(f"{_MARKER}{source.source}", spare := self.spare_path())
+        """Give `target` the content of a real file or folder, if possible without copying it."""
+        spare, is_folder = self.spare_path(), stat.S_ISDIR(source.mode)
+        if target.is_direct:  # Native code reads there, and knows no marker.
+            with self.suspended():
+                (shutil.copytree if is_folder else shutil.copy2)(str(source.source), spare)
+        elif is_folder:
+            real.mkdir(spare)
+            real.symlink(f"{_MARKER}{source.source}", f"{spare}/{_BASE}")
+        else:
+            real.symlink(f"{_MARKER}{source.source}", spare)
         self.place(spare, target)
 
     def remove(self, node: Node) -> None:
         """Remove a file, or a folder with all that it holds."""
         self.make_room(node)
         base = self.parent(node).base
-        if base is not None and mode_of(f"{base}/{node.path.rpartition('/')[2]}"):
+        if not node.is_direct and base is not None and mode_of(f"{base}/{node.path.rpartition('/')[2]}"):
             real.symlink(_DELETED, spare := self.spare_path())
             self.place(spare, node)
         else:
-            _erase(node.upper)
+            erase(node.upper)
             self._changed(node)
 
     def move(self, source: Node, target: Node) -> None:
         self.make_room(source)
+        if source.is_direct and target.is_direct:
+            real.replace(source.upper, target.upper)
+            return
+        is_allowed = any(
+            each.is_direct and not is_within(each.path, self.scratch) for each in (source, target)
+        )
+        if is_allowed and stat.S_ISDIR(source.mode):
+            raise failure(errno.EXDEV, source.path)  # `shutil.move` then copies.
+        if is_allowed and source.is_direct:
+            with self.suspended():
+                shutil.move(source.upper, spare := self.spare_path())
+            self.place(spare, target)
+            return
         if source.is_real and stat.S_ISREG(source.mode):
             self.refer(source, target)
         else:
@@ -328,10 +365,10 @@ class Overlay:
         return upper
 
 
-def _erase(path: str) -> None:
+def erase(path: str) -> None:
     if stat.S_ISDIR(mode_of(path)):
         for name in real.listdir(path):
-            _erase(f"{path}/{name}")
+            erase(f"{path}/{name}")
         real.rmdir(path)
     else:
         with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""Programs that a script starts. Python is confined like the script, and most others are not run."""
+"""Programs that a script starts. Python is confined, well-known ones get its view, others are left out."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from outsan.scripts import commands
+from outsan.scripts.confinement import known_programs, shell
+from outsan.scripts.confinement.journal import callers, without_secrets
 from outsan.scripts.confinement.overlay import Overlay, failure
 from outsan.scripts.hooks import Table, Wrapper
 
@@ -27,21 +28,25 @@ _TOOLS = re.compile(
     r"|(.+-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|ld)(-[\d.]+)?"
 )
 _PLUMBING = {"outsan", "os", "subprocess", "asyncio", "contextlib"}
+_SHELLS = ("sh", "bash", "dash")
+# A program of the project's own may have the name of a well-known one.
+_SYSTEM_FOLDER = re.compile(r"s?bin|lib")
 _NOTHING = ["/bin/sh", "-c", ":"]
 
 
-def callers() -> Iterator[str]:
-    """The module of each running function, innermost first."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        yield str(frame.f_globals.get("__name__"))
-        frame = frame.f_back
+class _Start(NamedTuple):
+    """What to run in place of a command, in which folder on disk, and with which variables."""
+
+    command: list[str]
+    folder: str
+    variables: dict[str, str]
 
 
 class Programs:
-    def __init__(self, overlay: Overlay, allowed: Collection[str], variables: Wrapper) -> None:
-        """`variables(environment)` gives the environment that confines a new Python process."""
-        self._overlay, self._allowed, self._variables = overlay, {Path(p).name for p in allowed}, variables
+    def __init__(self, overlay: Overlay, variables: Wrapper, is_guarded: bool) -> None:
+        """`variables(environment, calls)` confines a new Python process: given calls, one of outsan's own."""
+        self._overlay, self._variables, self._is_guarded = overlay, variables, is_guarded
+        self._allowed = overlay.journal.allowed.programs
 
     def table(self) -> Table:
         return {
@@ -75,56 +80,64 @@ class Programs:
             os.execve(command[0], command, variables)
 
     def _spawn(self, original: Wrapper, /, path: Any, argv: Any, env: Any, **options: Any) -> Any:
-        command, folder, variables = self._plan([shutil.which(path) or path], argv, None, env)
+        if not (program := shutil.which(path)):
+            raise failure(errno.ENOENT, path)
+        command, folder, variables = self._plan([program], argv, None, env)
         command = ["/bin/sh", "-c", 'cd "$0" && exec "$@"', folder, *command]
         with self._overlay.suspended():
             return original(command[0], command, variables, **options)
 
     def _plan(
         self, programs: Sequence[Any], argv: Sequence[Any], cwd: Any, env: Mapping[Any, Any] | None
-    ) -> tuple[list[str], str, dict[str, str]]:
-        """What to run in place of the command, in which folder on disk, and with which variables."""
+    ) -> _Start:
         overlay, words = self._overlay, list(map(os.fsdecode, argv))
         given = {os.fsdecode(k): os.fsdecode(v) for k, v in (os.environ if env is None else env).items()}
         node = overlay.existing(cwd or ".")
-        here, shown = Path(node.path or "/"), shlex.join(words)
+        here = Path(node.path or "/")
         with overlay.changing():
             upper = overlay.own(overlay.find(here))
         folder = str(here) if node.base == node.path else upper
-        shell = Path(words[0]).name
-        if shell in ("sh", "bash") and shell not in self._allowed and len(words) == 3 and words[1] == "-c":
-            shown, words = words[2], _plain_words(words[2]) or _NOTHING
-            while len(words) > 1 and (setting := re.fullmatch(r"(\w+)=(.*)", words[0])):
-                given[setting[1]], words = setting[2], words[1:]
-            programs = [
-                Path(path, words[0]) for path in ([""] if "/" in words[0] else os.get_exec_path(given))
-            ]
-        program = next(filter(None, (shutil.which(here / os.fsdecode(path)) for path in programs)), None)
-        variables = self._variables(given)
+        library = next((top for c in callers() if (top := c.partition(".")[0]) not in _PLUMBING), None)
 
-        if program and (command := commands.as_python([str(program), *words[1:]])):
+        def helper(module: str, *arguments: str) -> _Start:
+            code = f"import sys; del sys.path[0]; from {__package__}.{module} import main; main()"
+            variables = self._variables(given, overlay.journal.calls())
+            return _Start([sys.executable, "-c", code, *arguments], folder, variables)
+
+        program = _first_installed(here, programs)
+        if line := self._line_for_a_shell(program, words):
+            if library in _LIBRARIES and not re.search(r"[^\w\s=.,/+-]", line):  # It may start a tool.
+                words = line.split()
+                program = _first_installed(here, [shutil.which(words[0]) or words[0]])
+            elif shell.parse(line) is not None:
+                return helper("shell", words[1], line)
+        if program is None:
+            return _Start([overlay.spare_path()], folder, given)
+        if command := commands.as_python([program, *words[1:]]):
             end, is_script = commands.options_end(command := commands.with_site(command))
             if is_script and (script := here / command[end]).is_file():
                 found = overlay.find(script)
                 if found.source != found.path or folder == upper:  # Python opens its script natively.
                     command[end] = str(found.source)
-            return command, folder, variables
-        name = Path(program or words[0]).name
-        library = next((top for c in callers() if (top := c.partition(".")[0]) not in _PLUMBING), None)
-        is_tool = library in _LIBRARIES and _TOOLS.fullmatch(name)
-        if name in self._allowed or is_tool or (library in _LIBRARIES and not program):
-            # One that is not installed fails as it would have.
-            path = overlay.find(program, follow=False).source if program else overlay.spare_path()
-            return [str(path), *words[1:]], upper if is_tool else folder, variables
-        overlay.journal.note("programs", shown)
-        return _NOTHING, upper, variables
+            return _Start(command, folder, self._variables(given))
+
+        name, on_disk = Path(program).name, str(overlay.find(program, follow=False).source)
+        if library in _LIBRARIES and _TOOLS.fullmatch(name):
+            return _Start([on_disk, *words[1:]], upper, self._variables(given))
+        is_system = on_disk == program and _SYSTEM_FOLDER.fullmatch(Path(program).parent.name)
+        effect = known_programs.effect_of(name, words[1:]) if is_system else None
+        if effect == "asks":  # Without this variable, `git status` rewrites its index.
+            return _Start([program, *words[1:]], folder, given | {"GIT_OPTIONAL_LOCKS": "0"})
+        if effect == "reads" or (effect and self._is_guarded) or name in self._allowed:
+            return helper("in_mirror", effect or "allowed", on_disk, *words[1:])
+        shown = without_secrets(line or shlex.join(words))
+        overlay.journal.leave_out("programs", shown, ("program", name), line.split() or words[1:])
+        return _Start(_NOTHING, upper, given)
+
+    def _line_for_a_shell(self, program: str | None, words: list[str]) -> str:
+        is_shell = program and Path(program).name in _SHELLS and Path(program).name not in self._allowed
+        return words[2] if is_shell and len(words) == 3 and re.fullmatch("-[elux]*c", words[1]) else ""
 
 
-def _plain_words(line: str) -> list[str] | None:
-    """The words of a shell's line, if it is one command that needs no shell."""
-    if re.search(r"[|&;<>()$`*?~#\[\n]", re.sub(r"""'[^']*'|"[^"$`\\]*\"""", "", line)):
-        return None
-    try:
-        return shlex.split(line)
-    except ValueError:
-        return None
+def _first_installed(here: Path, programs: Sequence[Any]) -> str | None:
+    return next(filter(None, (shutil.which(str(here / os.fsdecode(path))) for path in programs)), None)

@@ -5,33 +5,40 @@ from __future__ import annotations
 import json
 import os
 import pkgutil
-import re
+import signal
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from outsan.errors import OutsanError
-from outsan.scripts.confinement import bytecode, nets, open_files
+from outsan.scripts.confinement import audit, bytecode, excuses, hub, kernel, landlock, open_files
+from outsan.scripts.confinement.allowed import Allowed
 from outsan.scripts.confinement.files import Files, rebind_captured
-from outsan.scripts.confinement.journal import REFUSAL, Journal, real
+from outsan.scripts.confinement.http_clients import HttpClients
+from outsan.scripts.confinement.journal import Journal, real
+from outsan.scripts.confinement.kernel import Guard
+from outsan.scripts.confinement.native_clients import NativeClients
 from outsan.scripts.confinement.natives import Natives
-from outsan.scripts.confinement.network import TRACKERS_OFF, Network, hub_caches
 from outsan.scripts.confinement.overlay import Overlay, is_within
+from outsan.scripts.confinement.peers import Peer, Peers
 from outsan.scripts.confinement.programs import Programs
+from outsan.scripts.confinement.sockets import Sockets, open_connections
 from outsan.scripts.hooks import Wrapper, wrap_everywhere
 from outsan.training.overrides import Overrides
 
+Result = TypeVar("Result")
 _STARTUP = str(Path(__file__).parents[1] / "startup")
 # Compilers and other native code write in these folders.
 _CACHES = ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUDA_CACHE_PATH"]
 _CACHES += ["PYTORCH_KERNEL_CACHE_PATH", "NUMBA_CACHE_DIR"]
-# The sandbox that confines this process, if any.
-_current: list[Sandbox] = []
+# The sandbox that confines this process, if any, and its overlay.
+_current: list[tuple[Sandbox, Overlay]] = []
 
 
 @dataclass(frozen=True)
@@ -41,16 +48,36 @@ class Record:
     Attributes:
         overwrites: The existing files that it would have overwritten, moved or deleted, as absolute paths.
         programs: The commands that were not run.
-        refused: What raised `Refused`, each as an action such as "connect to example.org:443".
-        uploads: The uploads that were skipped, and the trackers that were not started.
-        second_net: The operating system's mechanism that also confined it, if any.
+        refused: What was refused, each as an action such as "connect to example.org:443".
+        uploads: The requests and uploads that were not sent, and the trackers that were not started.
+        guard: The kernel's mechanisms that also confined it.
     """
 
     overwrites: list[str]
     programs: list[str]
     refused: list[str]
     uploads: list[str]
-    second_net: str | None
+    guard: Guard
+
+
+class _Settings(NamedTuple):
+    """What a new process needs in order to join a sandbox. sitecustomize.py reads `source`.
+
+    Attributes:
+        caches: The Hub's, which downloads really change.
+        setup: A function's name and its argument, which a script's processes call first.
+        calls: For one of outsan's own processes, the script's calls that it answers.
+        is_lasting: Whether the guard was set for a child, and not for a thread of the caller's process.
+    """
+
+    folder: str
+    allowed: Sequence[Any]
+    caches: Sequence[str]
+    guard: Sequence[str] = Guard()
+    setup: Sequence[str] = ()
+    calls: Any = None
+    is_lasting: bool = True
+    source: str = kernel.SOURCE
 
 
 class Sandbox:
@@ -59,24 +86,56 @@ class Sandbox:
     Args:
         folder: An empty folder that the caller removes afterwards. Everything under its parent is real and
             writable, so the parent must hold nothing of the user's.
-        allowed_programs: The names of programs that are run although they are not Python.
     """
 
-    def __init__(self, folder: Path, allowed_programs: Collection[str] = ()) -> None:
+    def __init__(self, folder: Path, allowed: Allowed = Allowed()) -> None:  # noqa: B008
         if sys.platform == "win32":
             raise OutsanError(
                 "On Windows, outsan cannot keep a script or a rehearsal from changing your files. "
                 "Run it under WSL, or call outsan.check(trainer), which saves nothing."
             )
         self.folder = Path(folder).resolve()
-        self._journal = Journal(self.folder / "journal")
-        # What a new process needs to join this sandbox. sitecustomize.py reads "packages".
-        self._settings: dict[str, Any] = {
-            "folder": str(self.folder),
-            "allowed": list(allowed_programs),
-            "caches": hub_caches(os.environ),
-            "packages": {"outsan": str(Path(__file__).parents[3])},
-        }
+        self._journal, self._peers = (
+            Journal(self.folder / "journal", allowed),
+            Peers(self.folder, allowed.hosts),
+        )
+        self._settings = _Settings(str(self.folder), allowed, hub.caches(os.environ))
+        self._connections: dict[int, Peer] = {}
+
+    def start_guarded(
+        self, start: Callable[[], Result], given: Mapping[str, str], streams: list[int]
+    ) -> Result:
+        """Call `start`, whose child gets the kernel's guard. `given` and `streams` are the child's."""
+        self._settings = self._settings._replace(caches=hub.caches(given))
+        outputs = [f"/dev/fd/{each}" for each in streams]  # A script may open /dev/stdout.
+        return self._guarded(start, list(filter(os.path.isfile, outputs)), lasting=True)
+
+    def call_guarded(self, action: Callable[[], Result]) -> Result:
+        """Call `action` under the kernel's guard, in a thread of its own. It is to enter `active`."""
+        if _current:
+            return action()
+        self._connections = open_connections(self._peers)
+        try:
+            return self._guarded(action, [], lasting=False)
+        finally:
+            self._peers.unmark("guarding")
+            self.keep_downloads()
+
+    def _guarded(self, action: Callable[[], Result], outputs: list[str], lasting: bool) -> Result:
+        def act(guard: Guard) -> Result:
+            self._settings = self._settings._replace(guard=guard, is_lasting=lasting)
+            return action()
+
+        for cache in self._settings.caches:  # Landlock can allow only a folder that exists.
+            with suppress(OSError):
+                Path(cache).mkdir(parents=True, exist_ok=True)
+        self._peers.mark("guarding")
+        rules = kernel.Rules(self.folder, self._journal.allowed, self._writable + outputs, self._connections)
+        return kernel.in_guarded_thread(rules, act, lasting)
+
+    @property
+    def _writable(self) -> list[str]:
+        return [str(self.folder.parent), *self._settings.caches, *self._journal.allowed.writes]
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -86,47 +145,54 @@ class Sandbox:
         with Overrides() as undo:
             if not _current:
                 undo.on_exit(partial(real.chdir, real.getcwd()))
-                multiprocessing.util.get_temp_dir()  # It is chosen once, and must outlast the scratch place.
+                with self._peers.vouching():  # It is chosen once, and must outlast the scratch place.
+                    multiprocessing.util.get_temp_dir()
+                self._connections = self._connections or open_connections(self._peers)
                 open_files.divert(overlay := Overlay(self.folder, self._journal), undo)
                 self._confine(undo, overlay)
+                # Only the main thread may set a handler, and an alarm without one would end the process.
+                if threading.current_thread() is not threading.main_thread():
+                    wrap_everywhere(
+                        {"signal": dict.fromkeys(("signal", "alarm"), _only_in_main_thread)}, undo
+                    )
                 os.chdir(".")
             yield
 
     def environment(self, variables: Mapping[str, str], setup: str, argument: str) -> dict[str, str]:
         """The variables under which a new Python process joins the sandbox and calls `setup(argument)`."""
-        settings = self._settings | {"setup": [setup, argument], "caches": hub_caches(variables)}
-        if folder := nets.landlock_folder():
-            settings["packages"] = self._settings["packages"] | {"landlock": folder}
-            for cache in settings["caches"]:  # Landlock can allow only a folder that exists.
-                with suppress(OSError):
-                    Path(cache).mkdir(parents=True, exist_ok=True)
-        return self._variables(settings, variables)
+        return self._variables(self._settings._replace(setup=[setup, argument]), variables)
+
+    def keep_downloads(self) -> None:
+        """Move what was downloaded for a cache that the guard did not know of into that cache."""
+        hub.keep_downloads(Overlay(self.folder, self._journal))
 
     def record(self) -> Record:
         """What the processes were kept from doing so far."""
-        notes = self._journal.read()
-        overlay = Overlay(self.folder, self._journal)
-        lost = {file for path in notes.get("overwrites", []) for file in _lost_files(overlay, path)}
+        entries, overlay = self._journal.read(), Overlay(self.folder, self._journal)
+
+        def texts(kind: str) -> list[str]:
+            return list(dict.fromkeys(entry.text for entry in entries if entry.kind == kind))
+
+        lost = {file for path in texts("overwrites") for file in _lost_files(overlay, path)}
         # Libraries keep locks and caches of their own, which are nobody's results.
-        homes = (f"{Path.home()}/.cache/", f"{Path(self._settings['caches'][1]).parent}/")
+        homes = (f"{Path.home()}/.cache/", f"{Path(self._settings.caches[1]).parent}/")
         caches = tuple(cache for cache in homes if not f"{Path.cwd()}/".startswith(cache))
         overwrites = sorted(file for file in lost if not (file.endswith(".lock") or file.startswith(caches)))
-        programs, refused, uploads = (notes.get(kind, []) for kind in ("programs", "refused", "uploads"))
-        return Record(overwrites, programs, refused, uploads, next(iter(notes.get("net", [])), None))
+        guard = Guard(*self._settings.guard)
+        return Record(overwrites, texts("programs"), texts("refused"), texts("uploads"), guard)
 
-    def _variables(self, settings: dict[str, Any], given: Mapping[str, str]) -> dict[str, str]:
+    def _variables(self, settings: _Settings, given: Mapping[str, str], calls: Any = None) -> dict[str, str]:
         given_path = given.get("PYTHONPATH", "").removeprefix(_STARTUP).removeprefix(os.pathsep)
         path = os.pathsep.join(filter(None, [_STARTUP, given_path]))
-        start = {"PYTHONPATH": path, "OUTSAN_SANDBOX": json.dumps(settings)}
+        start = {"PYTHONPATH": path, "OUTSAN_SANDBOX": json.dumps(settings._replace(calls=calls)._asdict())}
         return {**given, **self._redirections(), **start}
 
     def _redirections(self) -> dict[str, str]:
-        # The name is short because data loaders put sockets there, whose paths are limited to 104 bytes.
+        # The name is short because libraries put sockets there, whose paths are limited to 104 bytes.
         (temporary := self.folder / "t").mkdir(exist_ok=True)
         return {
-            **TRACKERS_OFF,
+            **hub.variables(temporary),
             **{name: str(temporary / name.lower()) for name in _CACHES},
-            "MLFLOW_TRACKING_URI": f"sqlite:///{temporary}/mlflow.db",
             "PYTHONDONTWRITEBYTECODE": "1",
             "TMPDIR": str(temporary),
         }
@@ -140,82 +206,82 @@ class Sandbox:
         undo.set(tempfile, tempdir=os.environ["TMPDIR"])
         undo.set(sys, dont_write_bytecode=True)
 
-        caches = self._settings["caches"] if self._has_net() else None
-        network = Network(overlay, caches, self.folder / "training")
-        programs = Programs(overlay, self._settings["allowed"], partial(self._variables, self._settings))
-        table = {module: dict(wrappers) for module, wrappers in network.table().items()}
-        for part in (Files(overlay, self._has_net()), Natives(overlay), programs):
+        guard, journal, peers = Guard(*self._settings.guard), self._journal, self._peers
+        always = (
+            hub.Hub(overlay, self._writable if guard.files else None, self.folder / "t"),
+            HttpClients(journal, peers),
+            Sockets(overlay, peers, self._connections),
+            NativeClients(journal, peers, guard),
+        )
+        # A download into a real cache suspends these.
+        on_the_view = (
+            Files(overlay, bool(guard.files)),
+            Natives(overlay, bool(guard.files)),
+            Programs(overlay, partial(self._variables, self._settings), bool(guard.files)),
+        )
+        table: dict[str, dict[str, Wrapper]] = {}
+        for part in (*on_the_view, *always):
             for module, wrappers in part.table().items():
                 for name, wrapper in wrappers.items():
-                    table.setdefault(module, {})[name] = partial(_unless_suspended, overlay, wrapper)
+                    suspendable = partial(_unless_suspended, overlay, wrapper)
+                    table.setdefault(module, {})[name] = wrapper if part in always else suspendable
         wrap_everywhere(table, undo)
         rebind_captured(undo)
 
         starts = [f"cpython.run_{what}" for what in ("file", "module", "command", "stdin")]
-        checks = {
-            **nets.file_checks(overlay),
-            **dict.fromkeys(("socket.connect", "socket.sendto", "socket.sendmsg"), network.check_connection),
-            "socket.getaddrinfo": network.check_lookup,
-            # Not earlier: after sitecustomize, Python works out `sys.path[0]` from the real working folder.
-            **dict.fromkeys(starts, lambda *_: os.chdir(".")),
-        }
-        nets.audit(checks, undo)
-        _current.append(self)
+        # Not earlier: after sitecustomize, Python works out `sys.path[0]` from the real working folder.
+        audit.watch({**audit.file_checks(overlay), **dict.fromkeys(starts, lambda *_: os.chdir("."))}, undo)
+        _current.append((self, overlay))
         undo.on_exit(_current.clear)
 
-    def _has_net(self) -> bool:
-        return "landlock" in self._settings["packages"]
+    def _guard_this_child(self) -> None:
+        """The supervisor of a caller's process may not read that process's children, so they use Landlock."""
+        if self._settings.guard[0] and not self._settings.is_lasting and landlock.is_available():
+            landlock.restrict(self._writable)
+            self._settings = self._settings._replace(is_lasting=True)  # Only 16 can be stacked.
 
 
-def join(settings: dict[str, Any]) -> None:
+def join(given: dict[str, Any]) -> None:
     """Confine this process for good, as `Sandbox.environment` describes, and call its setup function."""
-    sandbox = Sandbox(Path(settings["folder"]))
-    sandbox._settings = settings
-    if sandbox._has_net() and not settings.get("restricted"):  # It is inherited, and only 16 can be stacked.
-        nets.restrict([str(sandbox.folder.parent), *settings["caches"]])
-        sandbox._journal.note("net", "Landlock")
-        settings["restricted"] = True
+    settings = _Settings(**given)
+    sandbox = Sandbox(Path(settings.folder), Allowed(*settings.allowed))
+    sandbox._settings, sandbox._journal.answered_calls = settings, settings.calls
+    sandbox._guard_this_child()
     sandbox._confine(Overrides(), Overlay(sandbox.folder, sandbox._journal))
     wrap_everywhere(bytecode.kept_in(sandbox.folder.parent / "bytecode"), Overrides())
-    if "setup" in settings:
-        function, argument = settings["setup"]
-        pkgutil.resolve_name(function)(argument)
+    if settings.setup and settings.calls is None:
+        pkgutil.resolve_name(settings.setup[0])(settings.setup[1])
+
+
+def current_overlay() -> Overlay:
+    return _current[0][1]
 
 
 def training_has_begun() -> None:
-    """From now on, the sandbox's processes open no connection other than to read from the Hub."""
-    for sandbox in _current:
-        (sandbox.folder / "training").touch()
+    """From now on the sandbox's processes read only their data, the Hub, and hosts that they have read."""
+    for sandbox, _ in _current:
+        sandbox._peers.mark("training")
 
 
-def was_refused(error: BaseException) -> bool:
-    """Whether the confinement caused an error, directly or not, so that the real run would not raise it."""
-    errors, has_net = [error], any(sandbox._has_net() for sandbox in _current)
-    for one in errors:
-        # A data loader's worker sends its error as text, and a native library has words of its own.
-        text = str(one).lower()
-        by_net = has_net and "permission denied" in text and not _is_protected(getattr(one, "filename", None))
-        by_overlay = "attempt to write a readonly database" in text or _names_a_redirected_file(str(one))
-        if by_net or REFUSAL in text or (_current and by_overlay):
-            return True
-        linked = (one.__cause__, one.__context__, *one.args, *getattr(one, "exceptions", ()))
-        errors += [other for other in linked if isinstance(other, BaseException) and other not in errors]
-    return False
+def excuse(error: BaseException) -> str:
+    """What the confinement did that can have caused an error, and how to get past that. Otherwise ""."""
+    found = (excuses.excuse(error, each._journal, Guard(*each._settings.guard)) for each, _ in _current)
+    return next(found, "")
 
 
-def _names_a_redirected_file(text: str) -> bool:
-    """Whether the text calls a file missing which the script sees, and an unknown native reader does not."""
-    says_missing = re.search("no such file|not exist", text, re.IGNORECASE)
-    paths = re.findall(r"[\w./-]*[./][\w-]+", text) if says_missing else []
-    return any(os.access(path, os.F_OK) and not real.access(path, os.F_OK) for path in paths)
+def _after_fork() -> None:
+    for sandbox, _ in _current:
+        sandbox._guard_this_child()
 
 
-def _is_protected(name: object) -> bool:
-    """Whether the user could not write there in the real run either."""
-    if not isinstance(name, (str, os.PathLike)):
-        return False
-    path = Path(name).absolute()
-    return not real.access(next(p for p in (path, *path.parents) if real.access(p, os.F_OK)), os.W_OK)
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _only_in_main_thread(original: Wrapper, /, *args: Any) -> Any:
+    if threading.current_thread() is threading.main_thread():
+        return original(*args)
+    return signal.getsignal(args[0]) if len(args) == 2 else 0
 
 
 def _unless_suspended(

@@ -11,11 +11,10 @@ def _start() -> None:
 
     settings = json.loads(os.environ["OUTSAN_SANDBOX"])
     # The interpreter may belong to another environment, which must see nothing else of outsan's.
-    for name, folder in settings["packages"].items():
-        spec = PathFinder.find_spec(name, [folder])
-        assert spec is not None and spec.loader is not None, f"{name} is not in {folder}"  # noqa: PT018
-        sys.modules[name] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+    spec = PathFinder.find_spec("outsan", [settings["source"]])
+    assert spec is not None and spec.loader is not None, f"outsan is not in {settings['source']}"  # noqa: PT018
+    sys.modules["outsan"] = module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["outsan"])
 
     from outsan.scripts.confinement.sandbox import join
 

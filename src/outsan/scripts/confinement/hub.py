@@ -1,19 +1,22 @@
-"""The Hub is read and never written, trackers do not start, and training opens no other connection."""
+"""The Hub is read and never written, and trackers do not start."""
 
 from __future__ import annotations
 
+import json
 import os
-import socket
-from collections.abc import Mapping
+import shutil
+import stat
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from outsan.scripts.confinement.overlay import Overlay, is_within, mode_of
-from outsan.scripts.confinement.programs import callers
+from outsan.scripts.confinement.journal import real
+from outsan.scripts.confinement.overlay import Overlay, is_within
 from outsan.scripts.hooks import Table, Wrapper
 
-TRACKERS_OFF = {
+_TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
     "COMET_MODE": "DISABLED",
@@ -27,6 +30,7 @@ _UPLOADS = ["upload_file", "upload_folder", "upload_large_folder", "preupload_lf
 _UPLOADS += [f"{verb}_{what}" for verb in ("create", "delete") for what in ("repo", "branch", "tag")]
 _UPLOADS += ["delete_file", "delete_files", "delete_folder", "move_repo", "super_squash_history"]
 _UPLOADS += ["update_repo_settings", "update_repo_visibility", "create_pull_request"]
+_UPLOADS += ["create_bucket", "delete_bucket", "move_bucket", "batch_bucket_files"]
 # These read the repository before they write to it, and it may not exist. transformers copies the method.
 _PUSHERS = {
     "transformers.utils.hub": ["PushToHubMixin"],
@@ -38,12 +42,18 @@ _PUSHERS = {
     "sentence_transformers": ["SentenceTransformer", "CrossEncoder", "SparseEncoder"],
     "huggingface_hub.repocard": ["RepoCard"],
 }
-_HUB_CLIENTS = ("huggingface_hub.", "transformers.utils.hub")
-# They find free ports and reach other ranks. The process group's own connections are native.
-_LAUNCHERS = {"torch", "accelerate", "multiprocessing", "multiprocess"}
 
 
-def hub_caches(variables: Mapping[str, str]) -> list[str]:
+def variables(temporary: Path) -> dict[str, str]:
+    """Those that keep trackers on this machine, and downloads in Python, where their requests can be seen."""
+    return {**_TRACKERS_OFF, "MLFLOW_TRACKING_URI": _mlflow_store(temporary), "HF_HUB_DISABLE_XET": "1"}
+
+
+def _mlflow_store(temporary: Path) -> str:
+    return f"sqlite:///{temporary}/mlflow.db"
+
+
+def caches(variables: Mapping[str, str]) -> list[str]:
     """Where downloads go under these environment variables."""
     home = Path(
         variables.get("HF_HOME") or Path(variables.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
@@ -53,11 +63,11 @@ def hub_caches(variables: Mapping[str, str]) -> list[str]:
     return [str(Path(cache).expanduser().resolve()) for cache in caches if cache]
 
 
-class Network:
-    def __init__(self, overlay: Overlay, caches: list[str] | None, begun: Path) -> None:
-        """`caches` are the only ones that the second net lets a download change, if there is such a net."""
+class Hub:
+    def __init__(self, overlay: Overlay, writable: Sequence[str] | None, temporary: Path) -> None:
+        """`writable` are the only folders that the kernel's guard lets a download change, if there is one."""
         self._overlay, self._journal = overlay, overlay.journal
-        self._caches, self._begun = caches, str(begun)
+        self._writable, self._mlflow = writable, _mlflow_store(temporary)
 
     def table(self) -> Table:
         api = {f"{owner}{name}": partial(self._skip, name) for name in _UPLOADS for owner in ("", "HfApi.")}
@@ -67,16 +77,18 @@ class Network:
             "huggingface_hub.hf_api": api,
             "huggingface_hub.file_download": {"hf_hub_download": self._download},
             "huggingface_hub._snapshot_download": {"snapshot_download": self._download},
-            "requests": {"Session.send": self._send},
-            **{client: {"Client.send": self._send} for client in ("httpx", "httpx2")},
             "transformers.trainer_callback": {"CallbackHandler.add_callback": self._add_callback},
             "wandb": {"init": self._start_wandb, "login": lambda *_, **__: True},
-            "mlflow": dict.fromkeys(("set_tracking_uri", "set_registry_uri"), lambda *_, **__: None),
+            "mlflow.tracking._tracking_service.utils": {
+                "set_tracking_uri": lambda *_, **__: None,
+                **dict.fromkeys(("get_tracking_uri", "_resolve_tracking_uri"), self._track_locally),
+            },
+            "mlflow.tracking._model_registry.utils": {"set_registry_uri": lambda *_, **__: None},
         }
 
     def _skip(self, name: str, _: Wrapper, /, *args: Any, **options: Any) -> _Skipped:
         repository = options.get("repo_id") or next((arg for arg in args if isinstance(arg, str)), "")
-        self._journal.note("uploads", f"{name} {repository}".strip())
+        self._journal.leave_out("uploads", f"{name} {repository}".strip())
         return _Skipped(repository)
 
     def _add_callback(self, original: Wrapper, /, handler: object, callback: object) -> None:
@@ -91,48 +103,50 @@ class Network:
         self._journal.note("uploads", "the tracker wandb")
         return original(*args, **options | {"mode": "disabled"})
 
+    def _track_locally(self, *_: object, **__: object) -> str:
+        self._journal.note("uploads", "the tracker mlflow")
+        return self._mlflow
+
     def _download(self, original: Wrapper, /, *args: Any, **options: Any) -> Any:
         """Only a download changes a real cache. A model that the script saves there does not."""
         from huggingface_hub import constants
 
         cache = str(Path(options.get("cache_dir") or constants.HF_HUB_CACHE).expanduser().resolve())
-        is_writable = self._caches is None or any(is_within(cache, known) for known in self._caches)
-        if is_writable and not options.get("local_dir"):
+        if options.get("local_dir"):
+            return original(*args, **options)
+        if self._writable is None or any(is_within(cache, known) for known in self._writable):
             with self._overlay.suspended():
                 result = original(*args, **options | {"cache_dir": cache})
             if not isinstance(result, str) or Path(result).exists():  # The script's own changes can hide it.
                 return result
-        return original(*args, **options)
-
-    def _send(self, original: Wrapper, /, client: Any, request: Any, **options: Any) -> Any:
-        address = str(request.url).partition("?")[0]
-        writes = request.method not in ("GET", "HEAD") and "/paths-info/" not in address
-        if _in_hub_client() and writes:
-            raise self._journal.refuse(f"send {request.method} {address}")
-        if mode_of(self._begun) and not _in_hub_client():  # Its connection may be open already.
-            raise self._journal.refuse(
-                f"connect to {address.partition('://')[2].split('/')[0].split('@')[-1]}"
-            )
-        return original(client, request, **options)
-
-    def check_connection(self, connection: socket.socket, address: Any) -> None:
-        if connection.family in (socket.AF_INET, socket.AF_INET6) and address is not None:
-            self._check(address[0], address[1])
-
-    def check_lookup(self, host: Any, port: Any, *_: Any) -> None:
-        """Offline, the lookup would fail before the connection is refused, as if by the script's fault."""
-        if port and host not in (None, "", "localhost", socket.gethostname()):
-            self._check(os.fsdecode(host), port)
-
-    def _check(self, host: str, port: object) -> None:
-        if mode_of(self._begun) and not _in_hub_client():
-            packages = (name.partition(".")[0] for name in callers())
-            if next((name for name in packages if name not in ("outsan", "socket")), None) not in _LAUNCHERS:
-                raise self._journal.refuse(f"connect to {host}:{port}")
+            return original(*args, **options)
+        before = _stamps(self._overlay, cache)
+        result = original(*args, **options)
+        if new := sorted(_stamps(self._overlay, cache).items() - before.items()):
+            self._journal.note("downloads", json.dumps(new))
+        return result
 
 
-def _in_hub_client() -> bool:
-    return any(name.startswith(_HUB_CLIENTS) for name in callers())
+def _stamps(overlay: Overlay, cache: str) -> dict[str, int]:
+    """When each file and link was changed that the script's processes have put in a cache."""
+    paths = (str(path) for path in Path(cache).glob("*--*/**/*"))
+    nodes = (overlay.find(path, follow=False) for path in paths if not path.endswith(".incomplete"))
+    own = (node for node in nodes if node.source == node.upper and not stat.S_ISDIR(node.mode))
+    return {node.path: real.lstat(node.upper).st_mtime_ns for node in own}
+
+
+def keep_downloads(overlay: Overlay) -> None:
+    """Call this outside the confinement. A download that the script has changed since is not kept."""
+    for entry in overlay.journal.read():
+        with suppress(OSError):
+            stamps = json.loads(entry.text) if entry.kind == "downloads" else []
+            if all(real.lstat(overlay.root + path).st_mtime_ns == stamp for path, stamp in stamps):
+                # The names in `refs` come last, since they promise that a snapshot is there.
+                for path in sorted((Path(path) for path, _ in stamps), key=lambda each: "refs" in each.parts):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    draft = path.with_name(f"{path.name}.{os.getpid()}.incomplete")
+                    shutil.copy2(overlay.root + str(path), draft, follow_symlinks=False)
+                    draft.replace(path)
 
 
 class _Skipped(str):

@@ -1,4 +1,4 @@
-"""Two nets under the overlay, which refuse a write that was not redirected: Python's and the kernel's."""
+"""An audit hook, which refuses a write or a program that Python makes or starts without being redirected."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import functools
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from outsan.scripts.confinement.journal import real
-from outsan.scripts.confinement.overlay import WRITING, Overlay, is_within, mode_of, path_of
+from outsan.scripts.confinement.overlay import WRITING, Overlay, mode_of, path_of
 from outsan.training.overrides import Overrides
 
 Checks = Mapping[str, Callable[..., object]]
@@ -30,7 +29,7 @@ _EVENTS: dict[str, list[tuple[int, int | None]]] = {
 }
 
 
-def audit(checks: Checks, undo: Overrides) -> None:
+def watch(checks: Checks, undo: Overrides) -> None:
     """Until `undo` is done, each audit event's arguments go to its check."""
     _checks().update(checks)
     undo.on_exit(_checks().clear)
@@ -54,8 +53,8 @@ def file_checks(overlay: Overlay) -> Checks:
             path = f"{real.getcwd() if dir_fd in (None, -1) else path_of(dir_fd)}/{path}"
         path = os.path.normpath(path)
         is_shared = isinstance(target, int) and path.startswith("/dev/shm/")
-        if not (is_within(path, overlay.scratch) or is_shared or overlay.is_suspended()):
-            raise overlay.journal.refuse(f"change {path}")
+        if not (overlay.is_direct(path) or is_shared or overlay.is_suspended()):
+            raise overlay.journal.refuse_write(path)
 
     def check_event(places: list[tuple[int, int | None]], *args: Any) -> None:
         for path, folder in places:
@@ -77,28 +76,3 @@ def file_checks(overlay: Overlay) -> Checks:
         **dict.fromkeys(("os.system", "os.exec", "os.posix_spawn"), check_program),
         "open": check_open,
     }
-
-
-def landlock_folder() -> str | None:
-    """The folder that holds the package `landlock`, if it is installed and the kernel lets it work."""
-    try:
-        import landlock
-
-        # Version 1 forbids every move between folders, and version 2 lets a file be truncated.
-        return str(Path(landlock.__file__).parents[1]) if landlock.landlock_abi_version() >= 3 else None
-    except (ImportError, OSError):
-        return None
-
-
-def restrict(writable: Iterable[str]) -> None:
-    """From now on the kernel lets this thread, and all that it starts, write only in these folders."""
-    from landlock import FSAccess, Ruleset
-
-    reading = FSAccess.EXECUTE | FSAccess.READ_FILE | FSAccess.READ_DIR | FSAccess.IOCTL_DEV
-    rules = Ruleset(FSAccess.all() & ~reading)
-    rules.allow(*filter(mode_of, [*writable, "/dev/shm"]))
-    rules.allow("/dev", "/proc", rules=FSAccess.WRITE_FILE | FSAccess.TRUNCATE)
-    for stream in ("/dev/stdout", "/dev/stderr"):
-        if Path(stream).is_file():
-            rules.allow(stream, rules=FSAccess.WRITE_FILE | FSAccess.TRUNCATE)
-    rules.apply()
