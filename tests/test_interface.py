@@ -31,7 +31,7 @@ SIGNATURES = {
     "outsan.Predictions.padded": "(self, name, pad=-100)",
     "outsan.Predictions.to_pandas": "(self)",
     "outsan.check": "(target, /, batch=None)",
-    "outsan.rehearse": "(build, *, seconds=120, show=0)",
+    "outsan.rehearse": "(build, *, seconds=120, show=0, allow_program=(), allow_host=(), allow_write=())",
     "outsan.compare": "(a, b, *, rtol=None, atol=None)",
     "outsan.Comparison.raise_if_failed": "(self)",
     "outsan.versions.pins": "(version)",

@@ -1,6 +1,7 @@
 """Libraries that open files from native code, with the kernel's guard and without. No real file changes."""
 
 import sqlite3
+import sys
 from pathlib import Path
 
 import duckdb
@@ -26,7 +27,8 @@ ROUND_TRIPS = {
     "OpenCV": """
         import cv2, numpy
         assert cv2.imwrite(at("out/image.png"), numpy.full((2, 2), len(ROOT), "uint8"))
-        assert cv2.imread(at("out/image.png")).max() == len(ROOT)
+        os.replace(at("out/image.png"), at("runs.log"))
+        assert cv2.imread(at("runs.log")).max() == len(ROOT)
     """,
     "soundfile": """
         import soundfile
@@ -42,7 +44,8 @@ ROUND_TRIPS = {
     """,
     "ONNX": """
         import onnx, onnxruntime
-        model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 13]> g (float[1] x) => (float[1] y) {y = Neg(x)}')
+        graph = "g (float[1] x) => (float[1] y) {y = Neg(x)}"
+        model = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 13]> ' + graph)
         onnx.save(model, path := at("out/model.onnx"))
         onnx.checker.check_model(path)
         onnx.shape_inference.infer_shapes_path(path, at("runs.log"))
@@ -67,12 +70,19 @@ def test_a_library_reads_what_it_wrote(project, library):  # noqa: F811
     assert "runs.log" in project.run_twice(ROUND_TRIPS[library].rstrip(" ")).overwrites
 
 
+def test_the_libraries_can_be_imported_in_a_new_process(project):  # noqa: F811
+    """There each is wrapped in the middle of its import."""
+    source = "import datasets, duckdb, faiss, grpc, lmdb, onnxruntime, psycopg, psycopg2, pyarrow.orc, s3fs"
+    assert project.run(source, python=(sys.executable, "-u")).refused == []
+
+
 def test_appending_to_a_partitioned_folder(project):  # noqa: F811
     pq.write_to_dataset(pa.table({"a": [1, 2], "b": ["x", "y"]}), "rows", partition_cols=["b"])
     result = project.run_twice("""
         import pyarrow as pa, pyarrow.parquet as pq
         pq.write_to_dataset(pa.table({"a": [3, 4], "b": ["x", "y"]}), at("rows"), partition_cols=["b"])
-        assert sorted(pq.read_table(at("rows"))["a"].to_pylist()) == ([1, 2, 3, 3, 4, 4] if ROOT else [1, 2, 3, 4])
+        values = sorted(pq.read_table(at("rows"))["a"].to_pylist())
+        assert values == ([1, 2, 3, 3, 4, 4] if ROOT else [1, 2, 3, 4])
     """)
     assert result.overwrites == []
 
@@ -127,5 +137,6 @@ def test_sqlite_statements_that_name_a_file(project, statement):  # noqa: F811
     sqlite3.connect("runs.db").executescript(
         "CREATE TABLE runs (n); INSERT INTO runs VALUES (1)"
     ).connection.close()
-    line = f"import sqlite3; sqlite3.connect(':memory:').executescript({statement.format(Path('runs.db').absolute())!r})"
+    statement = statement.format(Path("runs.db").absolute())
+    line = f"import sqlite3; sqlite3.connect(':memory:').executescript({statement!r})"
     assert "--allow-write" in project.run(EXCUSED.format(line)).output

@@ -44,7 +44,8 @@ def train(step=lambda: None, row=lambda: None, workers=0):
             step()
 
     arguments = {"save_strategy": "no", "eval_strategy": "no", "dataloader_num_workers": workers}
-    run_of("out", arguments=arguments, train_dataset=Rows(texts()), eval_dataset=None, callbacks=[Own()]).train()
+    data = {"train_dataset": Rows(texts()), "eval_dataset": None}
+    run_of("out", arguments=arguments, callbacks=[Own()], **data).train()
 
 URL = os.environ["AWS_ENDPOINT_URL"]
 """
@@ -59,12 +60,14 @@ CLIENTS = {
     "urllib": """
         def send(method):
             body = None if method == "GET" else b"new"
-            return urllib.request.urlopen(urllib.request.Request(f"{URL}/bucket/model.bin", body, method=method)).read()
+            request = urllib.request.Request(f"{URL}/bucket/model.bin", body, method=method)
+            return urllib.request.urlopen(request).read()
     """,
     "requests": """
         session = requests.Session()
         def send(method):
-            response = session.request(method, f"{URL}/bucket/model.bin", data=None if method == "GET" else b"new")
+            body = None if method == "GET" else b"new"
+            response = session.request(method, f"{URL}/bucket/model.bin", data=body)
             response.raise_for_status()
             return response.content
     """,
@@ -252,7 +255,7 @@ def test_a_real_redis(outsan, redis_port):
 
 @guarded
 def test_an_allowed_program_reaches_only_allowed_hosts(outsan, redis_port):
-    body = f"import subprocess\nsubprocess.check_call('redis-cli -p {redis_port} set step 3', shell=True)\ntrain()"
+    body = f"assert os.system('redis-cli -p {redis_port} set step 3') == 0\ntrain()"
     with redis.Redis("127.0.0.1", redis_port) as own:
         report = outsan(body, "check", "--allow-program=redis-cli")
         assert (report["verdict"], own.get("step")) == ("inconclusive", None)

@@ -123,4 +123,5 @@ def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:
 def is_users(file: str) -> bool:
     path = Path(file)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return not (is_installed or path.name.startswith("<") or {_OUTSAN, _STANDARD} & {*path.parents})
+    is_elsewhere = path.name.startswith("<") or path.suffix in (".pyx", ".pxi")  # Cython gives no folder.
+    return not (is_installed or is_elsewhere or {_OUTSAN, _STANDARD} & {*path.parents})

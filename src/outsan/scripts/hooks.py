@@ -103,6 +103,8 @@ def _rebind(swaps: list[tuple[object, object]], package: str = "") -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith(package) and issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+            if str(namespace.get("__file__")).endswith(".so"):  # Cython checks the types that it imports.
+                continue
             if not replacements.keys().isdisjoint(map(identity, namespace.values())):
                 found = zip(list(namespace), map(identity, list(namespace.values())), strict=False)
                 namespace.update({key: replacements[old] for key, old in found if old in replacements})

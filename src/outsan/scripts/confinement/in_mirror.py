@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from outsan.scripts.confinement import known_programs, sandbox
-from outsan.scripts.confinement.journal import Refused, without_secrets
+from outsan.scripts.confinement.journal import Entry, Refused, without_secrets
 from outsan.scripts.confinement.mirror import Mirror
 from outsan.scripts.confinement.overlay import Overlay
 
@@ -34,7 +34,8 @@ def main() -> None:
         status = _run(overlay, effect, program, arguments)
     except Refused as error:
         print(error, file=sys.stderr)
-        status = _note_refusal(overlay, program, arguments, 1)
+        _note_refusal(overlay, program, arguments)
+        status = 1
     if status < 0:
         with suppress(OSError):  # SIGKILL has no handler.
             signal.signal(-status, signal.SIG_DFL)
@@ -61,7 +62,7 @@ def _run(overlay: Overlay, effect: str, program: str, arguments: list[str]) -> i
     words = known_programs.for_a_mirror(name, list(map(translate, arguments)))
     # A program that writes only to its output may name files there. Any may do so in its errors.
     piped = subprocess.PIPE if effect == "reads" or name in ("find", "mktemp", "grep") else None
-    refusals, errors = len(overlay.journal.read()), list[bytes]()
+    earlier, errors = len(overlay.journal.read()), list[bytes]()
     with overlay.suspended():
         process = subprocess.Popen(
             [name, *words], executable=program, cwd=folder, stdout=piped, stderr=subprocess.PIPE
@@ -78,8 +79,9 @@ def _run(overlay: Overlay, effect: str, program: str, arguments: list[str]) -> i
     else:
         mirror.discard()
     is_denied = changes and os.strerror(errno.EACCES).encode() in b"".join(errors)
-    if status and (is_denied or any(each.kind == "refused" for each in overlay.journal.read()[refusals:])):
-        _note_refusal(overlay, program, arguments, status)
+    options = [each.option for each in overlay.journal.read()[earlier:] if each.kind == "refused"]
+    if status and (is_denied or options):
+        _note_refusal(overlay, program, arguments, next(filter(None, options), ""))
     return status
 
 
@@ -93,7 +95,8 @@ def _pass_on(source: IO[bytes], target: int, mirror: Mirror, kept: list[bytes] |
                 kept.append(line)
 
 
-def _note_refusal(overlay: Overlay, program: str, arguments: list[str], status: int) -> int:
-    command = without_secrets(shlex.join([Path(program).name, *arguments]))
-    overlay.journal.leave_out("refused", f"finish {command}", names=arguments)
-    return status
+def _note_refusal(overlay: Overlay, program: str, arguments: list[str], option: str = "") -> None:
+    """Only the program has met the refusal. The script sees its status, and misses what it should give."""
+    journal, command = overlay.journal, without_secrets(shlex.join([Path(program).name, *arguments]))
+    option = option or journal.allowed.option("write", "PATH")
+    journal.add(Entry("refused", f"finish `{command}`", option, journal.calls(), arguments))
