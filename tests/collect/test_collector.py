@@ -278,18 +278,45 @@ def test_a_squeezed_batch_of_one_is_sorted_with_the_rest():
         collector.add({"score": 3, "loss": 2}, index=[3, 4])
 
 
-def test_packed_tokens_that_happen_to_divide_are_not_split_in_silence():
-    lengths, index = [(1, 3), (4, 2)], [(3, 0), (2, 1)]
-    tokens = [
-        torch.tensor(at).repeat_interleave(torch.tensor(n)) for at, n in zip(index, lengths, strict=True)
+def packed_batches(index):
+    """Each token is its example's position. The first batch has 4 and the second 6, which both divide."""
+    lengths = [(1, 3), (4, 2)]
+    return [
+        (torch.tensor(at).repeat_interleave(torch.tensor(counts)), counts, at)
+        for at, counts in zip(index, lengths, strict=True)
     ]
-    packed, listed = Collector(), Collector(per_example="tokens")
-    for batch, counts, positions in zip(tokens, lengths, index, strict=True):
-        packed.add({"tokens": batch}, index=positions)
-        listed.add({"tokens": batch.split(counts)}, index=positions)
-    with pytest.warns(outsan.OutsanWarning, match="At 'tokens'.*wrong for packed tokens.*per_example"):
-        packed.result()
-    assert torch.cat(listed.result()["tokens"]).tolist() == [0, 0, 0, 1, 1, 2, 2, 2, 2, 3]
+
+
+@pytest.mark.parametrize("index", [[(3, 0), (2, 1)], [(0, 2), (1, 3)], [(0, 1), (2, 0)]], ids=str)
+def test_packed_tokens_that_happen_to_divide_are_refused(index):
+    packed, listed, batches = Collector(), Collector(per_example="tokens"), packed_batches(index)
+    packed.add({"tokens": batches[0][0]}, index=index[0])
+    with pytest.raises(
+        outsan.OutsanError, match=r"At 'tokens', batch 0 has 4 rows.*batch 1 has 6.*per_example"
+    ):
+        packed.add({"tokens": batches[1][0]}, index=index[1])
+    assert len(packed.result()["tokens"]) == 4
+    for tokens, counts, positions in batches:
+        listed.add({"tokens": tokens.split(counts)}, index=positions)
+    assert [set(each.tolist()) for each in listed.result()["tokens"]] == [
+        {at} for at in sorted({*sum(index, ())})
+    ]
+
+
+@pytest.mark.parametrize("index", [[(0, 1), (2, 3)], [(2, 3), (0, 1)]], ids=str)
+def test_packed_tokens_are_joined_where_no_batch_has_to_be_split(index):
+    collector, batches = Collector(), packed_batches(index)
+    for tokens, _, positions in batches:
+        collector.add(tokens, index=positions)
+    assert_same(collector.result(), torch.cat([tokens for tokens, _, _ in batches]).sort().values)
+
+
+def test_packed_tokens_are_refused_when_a_later_batch_has_to_be_split():
+    collector = Collector()
+    for rows, index in ((4, [0, 1]), (6, [2, 3]), (6, [4, 0])):
+        collector.add(torch.ones(rows), index=index)
+    with pytest.raises(outsan.OutsanError, match="per_example"):
+        collector.result()
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,8 @@ from outsan.collect.plan import Plan
 from outsan.collect.ranks import Ranks
 from outsan.collect.record import BatchRecord
 from outsan.collect.store import Store
-from outsan.errors import OutsanTypeError, OutsanValueError, OutsanWarning
-from outsan.paths import Keys, Paths, place
+from outsan.errors import OutsanTypeError, OutsanValueError
+from outsan.paths import Keys, Paths
 from outsan.plain.sanitize import sanitize
 from outsan.plain.select import Selection
 from outsan.plain.tensors import Device, parse_device
@@ -62,11 +61,12 @@ class Collector:
         Args:
             output: Anything that `sanitize` takes.
             index: The dataset position of each example. The result is then in dataset order, with each
-                position once. A leaf may have several rows per example, if they are adjacent and each
-                example of the batch has as many.
+                position once. A leaf may have several rows per example, if they are adjacent and every
+                example has as many.
 
         Raises:
             StructureMismatchError: The batch cannot be joined with the earlier ones.
+            OutsanError: The index does not show which rows are whose, as with packed tokens.
         """
         positions = None if index is None else _parse_index(index)
         plain = sanitize(output, copy=False)
@@ -91,18 +91,7 @@ class Collector:
         return self._join(Ranks.of(group))
 
     def _join(self, ranks: Ranks) -> Plain:
-        def plan_for(records: list[BatchRecord]) -> Plan:
-            plan = Plan(records, lambda record: record.name(ranks.size))
-            for keys in plan.uneven:
-                message = (
-                    f"At {place(keys)}, the number of rows per example differs between batches, and each "
-                    "batch was divided evenly among its index. That is wrong for packed tokens: add those as "
-                    "a list with one tensor per example, and name it in per_example."
-                )
-                warnings.warn(message, OutsanWarning, stacklevel=5)
-            return plan
-
-        return join(ranks, self._store, plan_for)
+        return join(ranks, self._store, lambda records: Plan(records, lambda record: record.name(ranks.size)))
 
 
 def gather(

@@ -49,7 +49,6 @@ class Plan:
         skeleton: The result, with each tensor replaced by its number.
         specs: The tensors of the result, by that number.
         paths: Their keys.
-        uneven: The values that were split although the number of rows per example differs between batches.
     """
 
     def __init__(
@@ -71,7 +70,6 @@ class Plan:
         self.records, self._name, self._splits = records, name, splits
         self.specs: list[Spec] = []
         self.paths: list[Keys] = []
-        self.uneven: list[Keys] = []
         self.skeleton: Any = ()
         self._firsts: dict[Layout, BatchRecord] = {}
         for record in records:
@@ -141,7 +139,6 @@ class Plan:
         if (alike := (split, *specs.values())) not in self._measured:  # Layers are mostly of one shape.
             self._measured[alike] = self._measure(keys, specs, split)
         spec, dim, rows = self._measured[alike]
-        self.uneven += [keys] * rows.uneven
         for column in numbers.items():
             self._columns[column] = len(self.specs), dim, rows
         return self._new_target(keys, spec)
@@ -165,7 +162,6 @@ class Plan:
         """Each tensor of each entry goes, as it is, to a tensor of its own."""
         sizes = {layout: len(each.entries) for layout, each in lists.items()}
         rows = self._rows(keys, sizes, self._split(keys, True))
-        self.uneven += [keys] * rows.uneven
         joined: list[Any] = [None] * rows.total
         for index, record in enumerate(self.records):
             entries, where = lists[record.layout].entries, rows.of(index)
@@ -201,7 +197,22 @@ class Plan:
                 )
         if split is None or self._order is None:
             return _Rows(self.records, sizes)
+        if self._splits is None:
+            self._require_even(keys, sizes, self._order)
         return _SelectedRows(self.records, sizes, self._order, split.blocks)
+
+    def _require_even(self, keys: Keys, sizes: dict[Layout, int], order: Tensor) -> None:
+        """Rows per example that differ between batches may differ within one, which then cannot be split."""
+        each = {size // layout.examples: layout for layout, size in sizes.items() if layout.examples}
+        if len(each) > 1 and _breaks_up_a_batch(self.records, sizes, order):
+            first, second = (
+                f"{self._name(self._firsts[layout])} has {sizes[layout]} rows for {layout.examples} examples"
+                for layout in list(each.values())[:2]
+            )
+            raise OutsanValueError(
+                f"At {place(keys)}, {first} but {second}, so it is unknown which rows are whose. Add it as a "
+                "list with one entry per example, as in tokens.split(lengths), and name that in per_example."
+            )
 
     def _clash(self, keys: Keys, specs: dict[Spec, BatchRecord]) -> StructureMismatchError:
         pairs = [(a, b) for a in specs for b in specs]
@@ -225,8 +236,6 @@ class Plan:
 class _Rows:
     """The rows of one value, which has `sizes[layout]` in each batch, end to end."""
 
-    uneven = False
-
     def __init__(self, records: Sequence[BatchRecord], sizes: dict[Layout, int]) -> None:
         self._starts = array(
             "q", accumulate((sizes[each.layout] * each.count for each in records), initial=0)
@@ -244,7 +253,6 @@ class _SelectedRows(_Rows):
     def __init__(
         self, records: Sequence[BatchRecord], sizes: dict[Layout, int], order: Tensor, blocks: int
     ) -> None:
-        self.uneven = len({size // layout.examples for layout, size in sizes.items() if layout.examples}) > 1
         examples = array("q", (len(record.positions or ()) for record in records))
         self._starts, self._blocks = array("q", accumulate(examples, initial=0)), blocks
         self._each = array("q", (sizes[r.layout] // (r.layout.examples or 1) for r in records))
@@ -265,6 +273,20 @@ class _SelectedRows(_Rows):
         rows = first.tolist()
         adjacent = not rows or (rows[0] >= 0 and rows == list(range(rows[0], rows[0] + len(rows))))
         return first if not adjacent else rows[0] if rows else 0
+
+
+def _breaks_up_a_batch(records: Sequence[BatchRecord], sizes: dict[Layout, int], order: Tensor) -> bool:
+    """Whether `order` parts the examples of a batch that has rows, or leaves only some of them out."""
+    counts = [len(record.positions or ()) for record in records]
+    places = order.new_full((sum(counts),), -1)
+    places[order] = torch.arange(len(order), device="cpu")
+    for record, own in zip(records, torch.split(places, counts), strict=True):
+        if sizes[record.layout] and len(own):
+            batches = own.view(record.count, -1)
+            whole = (batches.diff() == 1).all(1) & (batches[:, 0] >= 0)
+            if not (whole | (batches < 0).all(1)).all():
+                return True
+    return False
 
 
 def _leaves_by_keys(record: BatchRecord) -> dict[Keys, Any]:
