@@ -235,3 +235,27 @@ def test_a_random_mask_that_seldom_shows_in_the_shortest_example():
     args = {"per_device_eval_batch_size": 4}
     outsan.predict(make_trainer(model, texts([2, 30, 25, 27] * 3), data_collator=collator, args=args))
     assert sizes.count(4) == 3
+
+
+class OneLength(torch.nn.Module):
+    """Takes 8 positions and no other number, as a traced model does."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(32, 20)
+
+    def forward(self, input_ids, attention_mask):
+        tokens = self.table(input_ids).view(len(input_ids), 8, 20)
+        return {"tokens": tokens, "pooled": (tokens * attention_mask[..., None]).sum(1)}
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_padding_that_cannot_be_measured_is_refused_where_a_value_holds_it(batch_size):
+    rows = texts([8, 3, 5], labels=False)
+    data = [{name: value[at] for name, value in collate(rows).items()} for at in range(3)]
+    model = OneLength()
+    trainer = make_trainer(model, data, args={"per_device_eval_batch_size": batch_size})
+    with pytest.raises(outsan.OutsanError, match=r"(?s)cannot be cut from 'tokens'.*Leave it out of keep"):
+        outsan.predict(trainer, keep="tokens")
+    for found, row in zip(outsan.predict(trainer, keep="pooled").column("pooled"), rows, strict=True):
+        torch.testing.assert_close(found, model.table(row["input_ids"]).sum(0))

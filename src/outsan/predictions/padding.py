@@ -54,6 +54,15 @@ def spans(mask: Tensor) -> list[Span]:
     ]
 
 
+def may_hold(tensor: Tensor, span: Span) -> bool:
+    """Whether an example's `tensor` is large enough to have an entry for each position, padding included."""
+    sizes = [size for size in tensor.shape if size > 1]
+    if not (sizes and (span.left or span.right)):
+        return False
+    # One longer vector holds classes or features. In a matrix, the model may have added positions of its own.
+    return sizes[0] in (span.length - 1, span.length) if len(sizes) == 1 else max(sizes) >= span.length - 1
+
+
 class Rule(NamedTuple):
     """The shape of a value for one example: as it was alone, but for the dimensions that follow an axis.
 

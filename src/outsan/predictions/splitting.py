@@ -39,6 +39,7 @@ class Splitter:
         self._rules: dict[Keys, Rule] = {}
         self._known: set[Keys] = set()
         self._confirmed = 0
+        self._fixed: dict[str, str] = {}  # The axes that the model takes in one length only, with its error.
 
     def measurable(self, output: Output) -> dict[str, Plain]:
         """The values whose structure is the same from batch to batch. The others are only run alone."""
@@ -126,10 +127,7 @@ class Splitter:
         smallest, widths = self._agreed(chosen)
         alone = self._probes.of([smallest])
         rules, failures = padding.measure(read(alone), resized, widths)
-        for axis, error in failures.items():
-            # Padding from the collator is no matter: a value that has any is not explained, and is run alone.
-            if any(span.left or span.right for span in alone.spans[axis]):
-                self._runner.options.warn("unmeasured padding", error=error)
+        self._fixed |= failures
         self._known.update(self._slots(record.layout.skeleton))
         self._rules = rules | self._rules
         return int(smallest)
@@ -185,6 +183,7 @@ class Splitter:
                         known, tensor = generated.cut(keys, tensor, slot, own.get("input"))
                     else:
                         known = self._measurements.is_listed(keys) or rule.explains(tensor, own)
+                        known &= not self._may_keep_padding(keys, tensor, own, output)
                         tensor = rule.cut(tensor, own)
                     if not known and examples > 1:
                         return
@@ -194,6 +193,26 @@ class Splitter:
                 total, count = (each.view(examples, -1)[slot].sum() for each in (terms.sums, terms.counts))
                 example = {"loss": (total / count).float(), "label_count": count} | example
             yield example
+
+    def _may_keep_padding(
+        self, keys: Keys, tensor: Tensor, own: Mapping[str, padding.Span], output: Output
+    ) -> bool:
+        """Whether a prediction may hold padding along an axis that could not be measured.
+
+        Raises:
+            OutsanValueError: It may, although the example was run alone.
+        """
+        for axis, error in self._fixed.items() if keys[0] == "predictions" else ():
+            if axis in own and padding.may_hold(tensor, own[axis]):
+                if output.examples > 1:
+                    return True
+                raise OutsanValueError(
+                    f"The examples are padded to {own[axis].length} positions, which cannot be cut from "
+                    f"{dotted(keys[1:] if output.by_path else keys)!r}: the model failed on another length "
+                    f"({error}). Leave it out of keep, or reduce it to one vector per example in "
+                    "preprocess_logits_for_metrics."
+                )
+        return False
 
     def _without_batch(self, keys: Keys, tensor: Tensor, rule: Rule, output: Output) -> Plain:
         if keys in output.stacked and keys not in PER_TOKEN:
