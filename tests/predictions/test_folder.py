@@ -388,11 +388,12 @@ def test_changed_preprocessing_is_refused(tmp_path, first, second):
 
 
 @pytest.mark.newest
-def test_other_weights_are_refused_when_they_are_offloaded(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_other_weights_are_refused_when_they_are_offloaded(tmp_path, dtype):
     from accelerate import dispatch_model
 
     def run(scale):
-        model = llama()
+        model = llama().to(dtype)
         model.lm_head.weight.data *= scale
         dispatch_model(model, {"model": "cpu", "lm_head": "disk"}, offload_dir=tmp_path / str(scale))
         trainer = make_trainer(model, DATA[:6], args={"remove_unused_columns": True})
@@ -400,22 +401,22 @@ def test_other_weights_are_refused_when_they_are_offloaded(tmp_path):
         return outsan.predict(trainer, folder=tmp_path / "predictions")
 
     assert_same(list(run(1)), list(run(1)))
-    with pytest.raises(ValueError, match="differs in 'logits'"):
+    with pytest.raises(ValueError, match="made with other offloaded or packed weights"):
         run(1.01)
 
 
-def test_random_values_cannot_be_confirmed_and_the_others_are(tmp_path):
-    def run(scale):
+def test_random_values_are_confirmed_with_a_fixed_seed(tmp_path):
+    def run(scale, noise=1):
         def sample(logits, _):
-            return {"noise": torch.rand(len(logits), 3), "top": scale * logits.amax(-1)}
+            return {"noise": noise * torch.rand(len(logits), 3), "top": scale * logits.amax(-1)}
 
         return predict(
             tmp_path, data=DATA[:6], trainer={"preprocess_logits_for_metrics": sample}, keep="logits"
         )
 
-    run(1)
-    with pytest.warns(outsan.OutsanWarning, match=r"'predictions\.noise' are drawn at random"):
-        assert run(1).complete
+    assert_same(list(run(1)), list(run(1)))
+    with pytest.raises(ValueError, match=r"'predictions\.noise' that are drawn at random.*new folder"):
+        run(1, noise=2)
     with pytest.raises(ValueError, match=r"differs in 'predictions\.top'\."):
         run(2)
 
@@ -494,14 +495,16 @@ def test_a_stored_folder_of_format_1():
     )
 
 
-def test_an_unfinished_folder_of_the_first_release_resumes(tmp_path):
-    folder = shutil.copytree(released.FOLDER, tmp_path / "copy")
+@pytest.mark.parametrize("commit", released.COMMITS)
+def test_an_unfinished_folder_of_an_earlier_release_resumes(tmp_path, commit):
+    folder = released.copy_of(commit, tmp_path)
     before, old = contents(folder), Predictions.load(folder, partial=True)
-    assert stored(folder) == [0, 1, 2, 3]
+    done = stored(folder)
+    assert 0 < len(done) < 7
     found = released.predict(folder)
     assert contents(folder).items() > before.items()
     assert stored(folder) == list(range(7))
-    assert_same([found[at] for at in range(4)], [old[at] for at in range(4)])
+    assert_same([found[at] for at in done], [old[at] for at in done])
     for example, values in zip(released.DATA, found, strict=True):
         direct = released.Bigram()(example["input_ids"][None], labels=example["labels"][None])
         assert_close([values["logits"], values["loss"]], [direct["logits"][0], direct["loss"]])

@@ -100,3 +100,19 @@ class Agreement:
 
 def _form(value: Any) -> Any:
     return map_leaves(lambda leaf: (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def distance(one: Example, other: Example) -> float:
+    """How far apart the values are that both have: 0 if they are equal, and up to 1 for each tensor."""
+    total = 0.0
+    for name in sorted(one.keys() & other.keys()):
+        if _form(one[name]) != _form(other[name]):
+            total += 1
+            continue
+        for first, second in zip(leaves(one[name]), leaves(other[name]), strict=True):
+            if isinstance(first, Tensor) and first.is_floating_point():
+                a, b = (each.double().nan_to_num(0, 0, 0) for each in (first, second))
+                total += float(((a - b).norm() / (a.norm() + b.norm())).nan_to_num(0))
+            elif isinstance(first, Tensor) and first.numel():
+                total += float((first != second).double().mean())
+    return total

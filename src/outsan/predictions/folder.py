@@ -19,6 +19,8 @@ from outsan.errors import FolderError, OutsanTypeError, OutsanValueError
 from outsan.predictions.shards import POSITIONS, Shard
 
 FORMAT = 1
+# The first folders of this format do not say this about what they were made from.
+LATER_DIGESTS = ("adapters", "offloaded or packed weights")
 _MANIFEST, _LOCK, _UNFINISHED = "predictions.json", ".outsan-lock", ".outsan-unfinished"
 _SHARD = re.compile(r"shard-\d+-[0-9a-f]+\.safetensors")
 # What file systems and file browsers put in any folder.
@@ -99,19 +101,27 @@ class Folder:
             ) from None
         return lock.release
 
-    def start(self, examples: int, made_from: Mapping[str, Any]) -> None:
-        """Write the manifest, or make sure that the one there is for the same run."""
-        manifest = json.loads(json.dumps({"format": FORMAT, "examples": examples, "made_from": made_from}))
+    def require_made_from(self, made_from: Mapping[str, Any]) -> None:
+        """If the folder has a manifest, make sure that it agrees with `made_from` in all that it records."""
         for left_by_a_kill in self.path.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(left_by_a_kill, ignore_errors=True)
-        if not (self.path / _MANIFEST).exists():
-            self._write(_MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2) + "\n"))
-        stored = self.manifest()["made_from"]
-        if others := [name for name, value in manifest["made_from"].items() if stored.get(name) != value]:
+        given = json.loads(json.dumps(made_from))
+        stored = self.manifest()["made_from"] if self.started else given
+        recorded = (name for name in given if name in stored or name not in LATER_DIGESTS)
+        if others := [name for name in recorded if stored.get(name) != given[name]]:
             raise OutsanValueError(
                 f"{self.path} was made with other {' and '.join(others)}. Pass a new folder, or use the same "
                 "ones to resume. Nothing in it was changed."
             )
+
+    @property
+    def started(self) -> bool:
+        return (self.path / _MANIFEST).exists()
+
+    def start(self, examples: int, made_from: Mapping[str, Any], trial: Mapping[str, Any] | None) -> None:
+        """Write the manifest of a folder that has no shard yet."""
+        manifest = {"format": FORMAT, "examples": examples, "made_from": made_from, "trial": trial}
+        self._write(_MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2) + "\n"))
 
     def write(self, manifest: Mapping[str, Any], tensors: dict[str, Tensor], structures: str) -> None:
         from safetensors.torch import save_file
@@ -134,7 +144,7 @@ class Folder:
                 write(unfinished := Path(folder, name))
                 with unfinished.open("r+b") as file:
                     os.fsync(file.fileno())
-                unfinished.rename(self.path / name)
+                unfinished.replace(self.path / name)
         except (SafetensorError, OSError) as error:
             raise FolderError(
                 f"Cannot write {name} to {self.path}: {error}. What is stored there is intact: free some "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,18 +14,19 @@ from outsan import paths
 from outsan.collect.ranks import Ranks
 from outsan.errors import FolderError, OutsanTypeError, OutsanValueError, OutsanWarning
 from outsan.paths import Paths
-from outsan.predictions import fingerprint, preparation, resuming
+from outsan.predictions import adapters, fingerprint, preparation, resuming
 from outsan.predictions.examples import Examples, is_indexable, parse_columns
-from outsan.predictions.folder import Folder
+from outsan.predictions.folder import LATER_DIGESTS, Folder
 from outsan.predictions.lockstep import Lockstep
 from outsan.predictions.predictor import Predictor
 from outsan.predictions.result import Predictions, missing_positions
 from outsan.predictions.shards import encode
 from outsan.predictions.steps import OptionalLoss, PredictingRunner
+from outsan.predictions.trial import Trial, run_trial
 from outsan.predictions.writing import InMemory, Writer
 from outsan.training.loader import ranks_per_batch
 from outsan.training.options import Options
-from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.training.overrides import Overrides, preserve_random_state, restore_on_exit
 from outsan.training.patch import require_trainer
 from outsan.training.runner import ranks_of
 
@@ -113,13 +114,18 @@ class _Run:
             overrides.on_exit((writer := Writer(memory.write)).stop)
             self._run(new_predictor(), examples, range(total or 0), total, writer)
             return memory.result(ranks)
-        manifest, missing = self._open(folder, overrides)
+        made_from, missing = self._open(folder, overrides)
+        trial = partial(run_trial, trainer, model, new_predictor())
         if stored := sorted(set(range(len(self._dataset))).difference(missing)):
-            with ranks.sharing_errors():
-                sample = resuming.sample(stored, examples)
-            sample = ranks.all_gather(sample, "is checking the folder")[0]
-            # A path of `keep` may be there for some batches only.
-            resuming.require_same_values(folder, sample, new_predictor(), [*self._columns, *self._paths])
+            sample = self._agreed(partial(resuming.sample, stored, examples))
+            self._confirm(folder, sample, made_from, new_predictor(), trial)
+        else:
+            # The trial runs an example of the first batch, so that a bad one further on stops nothing early.
+            among = (missing[: trainer.args.eval_batch_size], missing)
+            chosen = [self._agreed(partial(resuming.longest, each, examples)) for each in among if each]
+            record = trial(*chosen)._asdict() if chosen else None
+            ranks.run(lambda: folder.start(len(missing), made_from, record) if ranks.rank == 0 else None)
+        manifest = ranks.run(folder.manifest)
         overrides.on_exit((writer := Writer(partial(folder.write, manifest))).stop)
         try:
             self._run(new_predictor(), examples, missing, total, writer)
@@ -135,12 +141,14 @@ class _Run:
         return ranks.run(partial(Predictions.load, folder.path))
 
     def _open(self, folder: Folder, overrides: Overrides) -> tuple[dict[str, Any], Sequence[int]]:
-        """Take the folder, and return its manifest and the positions that it lacks."""
+        """Take the folder, and return what this run is made from and the positions that it lacks."""
         trainer, ranks, first = self._trainer, self._ranks, self._ranks.rank == 0
         ranks.run(lambda: overrides.on_exit(folder.lock()) if first else None)
         generating = self._generation is not None and bool(self._paths)
         made_from = {
             "weights": ranks.run(partial(fingerprint.of_weights, trainer.model)),
+            "offloaded or packed weights": ranks.run(partial(fingerprint.of_other_weights, trainer.model)),
+            "adapters": fingerprint.digest(active) if (active := adapters.in_use(trainer.model)) else None,
             "precision": str(trainer.accelerator.mixed_precision),
             "examples": fingerprint.of_examples(self._dataset, ranks),
             "keep": {"paths": sorted(self._paths), "preprocessed": self._preprocessed},
@@ -149,13 +157,38 @@ class _Run:
             if generating
             else None,
         }
-        missing = []
+        missing: Sequence[int] = range(len(self._dataset))
         with ranks.sharing_errors():
             if first:
-                folder.start(len(self._dataset), made_from)
-                missing = missing_positions(Predictions.load(folder.path, partial=True))
-        missing = ranks.all_gather(missing, "is opening the folder")[0]
-        return ranks.run(folder.manifest), missing
+                folder.require_made_from(made_from)
+                if folder.started:
+                    missing = missing_positions(Predictions.load(folder.path, partial=True))
+        return made_from, ranks.all_gather(missing, "is opening the folder")[0]
+
+    def _confirm(
+        self,
+        folder: Folder,
+        sample: list[int],
+        made_from: dict[str, Any],
+        predictor: Predictor,
+        trial: Callable[[int, int], Trial],
+    ) -> None:
+        """Refuse the folder unless its values are this trainer's."""
+        recorded = self._ranks.run(folder.manifest).get("trial")
+        # A path of `keep` may be there for some batches only.
+        rerun = resuming.Rerun(folder, sample, predictor, [*self._columns, *self._paths])
+        if recorded:
+            then = Trial(**recorded)
+            rerun.require_same_trial(then, trial(then.position, then.long))
+        else:
+            rerun.require_same_model(self._trainer.model, [name for name in LATER_DIGESTS if made_from[name]])
+
+    def _agreed(self, choose: Callable[[], Any]) -> Any:
+        """What rank 0 chooses. A dataset may give each rank examples of other sizes."""
+        with self._ranks.sharing_errors(), Overrides() as overrides:
+            preserve_random_state(overrides.on_exit)
+            chosen = choose()
+        return self._ranks.all_gather(chosen, "is choosing examples to check")[0]
 
     def _run(
         self,

@@ -23,6 +23,8 @@ from outsan.predictions.steps import Output, PredictingRunner
 _LEFT_PADDED_CHECKS = 3
 # A value is taken to be random if it changes within this many runs, which a few examples share.
 _RERUNS = 12
+# In coarse arithmetic, long generations part ways from run to run. Their first tokens seldom do.
+_FIRST_TOKENS = 8
 
 
 class _Status(NamedTuple):
@@ -62,6 +64,10 @@ class Predictor:
         self._runner, self.ranks, self._examples = runner, runner.ranks, examples
         self.generating = generation is not None
         self.prompts = self.generating and not runner.encoder_decoder
+        self.samples = generation is not None and bool(
+            generated.Generation(trainer, generation).setting("do_sample")
+        )
+        self.preprocesses = runner.preprocesses
         self.agreement = Agreement(rounding(trainer), trainer.label_names or ["labels"])
         self._sides = Sides(examples.collate, runner.encoder_decoder, self.prompts)
         self._probes = Probes(runner, self.collate)
@@ -91,6 +97,16 @@ class Predictor:
     def rerun(self, positions: Sequence[int]) -> list[Example]:
         """Run examples alone, one after another, and leave no trace. Every rank must pass the same ones."""
         return self._runner.aside(lambda: [self._single(position, None) for position in positions])
+
+    def beginning(self, example: Example, position: int) -> Example:
+        """The example with its prompt and the first of its new tokens, and nothing else that is generated."""
+        made = self.agreement.predictions(example)
+        kept = {name: value for name, value in example.items() if name not in made}
+        if "sequences" in example:
+            inputs = self._runner.aside(lambda: self.collate([position])) if self.prompts else {}
+            prompt = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
+            kept["sequences"] = example["sequences"][..., : prompt + _FIRST_TOKENS].tolist()
+        return kept
 
     def drawn_at_random(self, names: set[str], positions: Sequence[int]) -> set[str]:
         """Those of `names` whose values change between runs of one of these examples."""
