@@ -420,3 +420,77 @@ def test_examples_along_another_dimension_are_joined_there():
         assert_same(
             outsan.patch(make_trainer(model)).predict(texts([4] * 6)).predictions, np.stack([logits, -logits])
         )
+
+
+def packed_under_a_distributed_sampler(count, shuffle, only=None):
+    class Sampler(torch.utils.data.DistributedSampler):
+        def __len__(self):
+            return only or super().__len__()
+
+        def __iter__(self):
+            return iter(list(super().__iter__())[:only])
+
+    class Own(transformers.Trainer):
+        def get_test_dataloader(self, data):
+            return torch.utils.data.DataLoader(
+                data, 2, sampler=Sampler(data, shuffle=shuffle), collate_fn=collate
+            )
+
+    trainer = make_trainer(Echo(), cls=Own, preprocess_logits_for_metrics=labelled_tokens)
+    try:
+        result = outsan.patch(trainer).predict(DATA[:count])
+    except outsan.OutsanError as error:
+        return str(error)
+    return result.predictions.tolist(), [row[row != -100].tolist() for row in result.label_ids]
+
+
+@pytest.mark.parametrize(("count", "shuffle"), [(8, False), (5, True), (7, False), (1, False)])
+def test_what_cannot_be_sorted_is_read_in_order_under_a_distributed_sampler(count, shuffle):
+    rows = [example["labels"].tolist() for example in DATA[:count]]
+    expected = [token for row in rows for token in row], rows
+    assert run_on_ranks(2, packed_under_a_distributed_sampler, count, shuffle) == [expected] * 2
+
+
+def test_a_distributed_sampler_that_picks_examples_is_not_replaced():
+    for message in run_on_ranks(2, packed_under_a_distributed_sampler, 11, False, 4):
+        assert "cannot be put in dataset order" in message
+
+
+def with_batches_of_one_size(name, args=None):
+    def extra(ids):
+        return {"first": ids[:, 0], "range": torch.stack([ids[:, 0].min(), ids[:, 0].max() + 1])}
+
+    trainer = make_trainer(Echo(extra), args=args, data_collator=only_pairs)
+    try:
+        return outsan.patch(trainer, keep=name).predict(DATA[: 7 if args is None else 8]).predictions.tolist()
+    except outsan.OutsanError as error:
+        return str(error)
+
+
+def test_rows_are_measured_by_rotation_where_no_other_batch_size_runs():
+    assert run_on_ranks(2, with_batches_of_one_size, "first") == [LABELS[:7, 0].tolist()] * 2
+    for message in run_on_ranks(2, with_batches_of_one_size, "range"):
+        assert "cannot be cut from 'predictions'" in message
+
+
+def test_a_vector_as_long_as_the_only_batch_size_is_not_sorted(grouping):
+    pairs = LABELS[:8, 0].reshape(4, 2)
+    assert with_batches_of_one_size("first", grouping) == LABELS[:8, 0].tolist()
+    assert with_batches_of_one_size("range", grouping) == [n for p in pairs for n in (p.min(), p.max() + 1)]
+
+
+def listed(entries):
+    def extra(ids):
+        return {"images": [row[0] + torch.arange(3) for row in ids for _ in range(entries or row[0] % 3)]}
+
+    try:
+        return outsan.patch(make_trainer(Echo(extra)), keep="images").predict(DATA[:7]).predictions
+    except outsan.OutsanError as error:
+        return str(error)
+
+
+def test_a_list_needs_as_many_entries_for_each_example():
+    for found in (listed(2), *run_on_ranks(2, listed, 2)):
+        assert [int(entry[0]) for entry in found] == LABELS[:7, 0].repeat(2).tolist()
+    for message in (listed(None), *run_on_ranks(2, listed, None)):
+        assert "cannot be matched to examples" in message

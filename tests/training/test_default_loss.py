@@ -1,6 +1,7 @@
 """With no option set, the loss is that of a plain loop over single examples, or else the trainer's own."""
 
 import contextlib
+import inspect
 import math
 import warnings
 
@@ -16,7 +17,7 @@ import outsan
 from outsan.testing import tiny_model
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
-from tests.trainers import OWN_LOSS, collate, grouped, llama, make_trainer, texts
+from tests.trainers import OWN_LOSS, collate, grouped, has_argument, llama, make_trainer, texts
 from tests.training import models
 from tests.training.test_exact_loss import TASKS, Weighted, collate_any, one_at_a_time, sharp, tokens
 from tests.training.test_same_as_stock import INPUTS
@@ -101,7 +102,7 @@ class Summing(transformers.Trainer):
 
 OTHER_LOSSES = {
     "class weights in the last batch": lambda: make_trainer(sharp(llama()), cls=Weighted, args=INPUTS),
-    "no logits": lambda: make_trainer(models.Wrapped(), cls=Scalar, compute_metrics=None),
+    "no logits": lambda: make_trainer(models.Wrapped(lambda out: {"loss": out.loss}), compute_metrics=None),
     "a loop that adds its losses up": lambda: make_trainer(llama(), cls=Summing),
 }
 
@@ -130,9 +131,83 @@ def test_another_loss_is_reported_as_the_plain_trainer_does_with_one_warning(kin
         assert message.startswith(OWN_LOSS)
 
 
-def test_only_an_exact_loss_that_is_demanded_makes_a_fused_step_give_logits():
-    found = outsan.patch(OTHER_LOSSES["no logits"](), loss="exact").evaluate()["eval_loss"]
-    assert found == pytest.approx(one_at_a_time(llama(), texts(), tokens(1))[0], rel=1e-6)
+def fused(loss):
+    args = {"per_device_eval_batch_size": 3}
+    trainer = make_trainer(sharp(models.Wrapped()), cls=Scalar, args=args, compute_metrics=None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", outsan.OutsanWarning)
+        warnings.filterwarnings("ignore", "The cache")
+        return outsan.patch(trainer, loss=loss).evaluate()["eval_loss"]
+
+
+@pytest.mark.parametrize("loss", ["auto", "exact"])
+def test_a_fused_loss_is_exact(loss):
+    expected = pytest.approx(one_at_a_time(sharp(llama()), texts(), tokens(1))[0], rel=1e-5)
+    assert [fused(loss), *run_on_ranks(2, fused, loss)] == [expected] * 3
+    assert fused("stock") != expected
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("cls", [transformers.Trainer, transformers.Seq2SeqTrainer])
+def test_the_loss_is_exact_where_trainer_asks_liger_to_skip_the_logits(cls):
+    if "skip_logits" not in inspect.getsource(transformers.Trainer.prediction_step):
+        pytest.skip("this version always asks for logits")
+
+    def forward(input_ids, attention_mask, labels, skip_logits=False, **keywords):
+        output = type(model).forward(model, input_ids, attention_mask, labels=labels, **keywords)
+        return type(output)(loss=output.loss, logits=None if skip_logits else output.logits)
+
+    model = sharp(llama())
+    expected = pytest.approx(one_at_a_time(model, texts(), tokens(1))[0], rel=1e-5)
+    args = {"predict_with_generate": True} if cls is transformers.Seq2SeqTrainer else {}
+    trainer = make_trainer(model, cls=cls, args=args, compute_metrics=None)
+    model.forward, trainer.args.use_liger_kernel = forward, True
+    assert trainer.evaluate()["eval_loss"] != expected
+    assert outsan.patch(trainer).evaluate()["eval_loss"] == expected
+
+
+def test_a_fused_loss_whose_logits_do_not_fit_is_the_trainers_own():
+    class Tight(Scalar):
+        def prediction_step(self, model, inputs, prediction_loss_only, **kwargs):
+            if not prediction_loss_only:
+                raise torch.cuda.OutOfMemoryError
+            return super().prediction_step(model, inputs, prediction_loss_only, **kwargs)
+
+    trainer = make_trainer(models.Wrapped(), cls=Tight, compute_metrics=None)
+    expected = trainer.evaluate()["eval_loss"]
+    with pytest.warns(outsan.OutsanWarning, match=f"{OWN_LOSS}.*do not fit in memory"):
+        assert outsan.patch(trainer).evaluate()["eval_loss"] == expected
+
+
+def scaled(factor, counts_all_ranks, loss):
+    """The plain trainer's loss, and the patched one's with its warnings, or else its error."""
+
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            output = model(**inputs, **{"num_items_in_batch": num_items_in_batch} if counts_all_ranks else {})
+            return factor * output.loss, output
+
+    args = {"average_tokens_across_devices": True}
+    trainer = make_trainer(sharp(llama()), texts([4] * 8), cls=Own, args=args, compute_metrics=None)
+    own = trainer.evaluate()["eval_loss"]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "The cache")
+        try:
+            found = outsan.patch(trainer, loss=loss).evaluate()["eval_loss"]
+        except outsan.OutsanError as error:
+            found = str(error)
+    return own, found, [str(each.message) for each in caught if each.category is outsan.OutsanWarning]
+
+
+@pytest.mark.skipif(not has_argument("average_tokens_across_devices"), reason="this version lacks the option")
+@pytest.mark.parametrize("counts_all_ranks", [False, True])
+def test_a_factor_of_the_users_is_not_taken_for_the_number_of_ranks(counts_all_ranks):
+    for _, error, _ in run_on_ranks(2, scaled, 2, counts_all_ranks, "exact"):
+        assert "There is no exact loss" in error
+    for own, found, (message,) in run_on_ranks(2, scaled, 2, counts_all_ranks, "auto"):
+        assert found == own
+        assert message.startswith(OWN_LOSS)
 
 
 def test_a_loss_that_is_not_a_number_is_not_hidden():

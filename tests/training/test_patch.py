@@ -307,10 +307,10 @@ def test_a_vision_towers_tuples_by_image_are_known_when_every_batch_is_full(fiel
 
 
 @pytest.mark.filterwarnings(f"ignore:{OWN_LOSS}")
-def test_entries_that_do_not_line_up_with_examples_all_arrive_with_a_warning():
+def test_entries_that_do_not_line_up_with_examples_are_refused():
     model = Wrapped(lambda out: {"loss": out.loss, "by token": list(out.logits[0, :, 0])})
-    with pytest.warns(OutsanWarning, match="do not line up"):
-        assert len(predict(model).predictions) == 5 + 7 + 6 + 8
+    with pytest.raises(outsan.OutsanError, match=r"cannot be matched to examples.*keep or drop"):
+        predict(model)
 
 
 def test_a_field_that_some_batches_lack_is_an_error_that_keep_cures():

@@ -340,14 +340,20 @@ def test_examples_that_accelerate_skips_are_an_error():
         assert "accelerate has skipped examples" in message
 
 
-def evaluate_with_inputs_at_each_step():
-    trainer = outsan.patch(make_trainer(llama(), SAME, args=INPUTS | {"batch_eval_metrics": True}))
-    with pytest.warns(outsan.OutsanWarning, match="inputs is this rank's own batch"):
-        trainer.evaluate()
-    first = trainer.compute_metrics.calls[0]
-    return len(first.inputs["input_ids"]), len(first.predictions)
+def evaluate_with_inputs_at_each_step(patched):
+    trainer = make_trainer(llama(), texts(), args=INPUTS | {"batch_eval_metrics": True})
+    (outsan.patch(trainer) if patched else trainer).evaluate()
+    return [(dict(call.inputs), call.label_ids) for call in trainer.compute_metrics.calls]
 
 
 @pytest.mark.skipif(not has_argument("batch_eval_metrics"), reason="this version lacks the option")
-def test_inputs_that_are_not_gathered_are_announced():
-    assert run_on_ranks(2, evaluate_with_inputs_at_each_step) == [(2, 4)] * 2
+def test_the_inputs_of_each_step_line_up_with_its_labels():
+    inputs, labels = run_on_ranks(2, evaluate_with_inputs_at_each_step, False)[0][0]
+    assert (len(inputs["input_ids"]), len(labels)) == (2, 4)
+    for steps in run_on_ranks(2, evaluate_with_inputs_at_each_step, True):
+        for (inputs, labels), examples in zip(steps, (texts()[:4], texts()[4:]), strict=True):
+            expected = collate(examples)
+            assert_same(labels, expected["labels"])
+            assert_same(inputs["labels"], expected["labels"])
+            assert_same(inputs["attention_mask"], expected["attention_mask"])
+            assert_same(inputs["input_ids"].clamp(min=0), expected["input_ids"])

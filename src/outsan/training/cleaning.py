@@ -19,6 +19,9 @@ from outsan.plain.select import Selection
 from outsan.plain.tree import CONTAINERS, Plain, entries, map_leaves
 from outsan.training.options import Options
 
+# `drop` takes paths in the model's output, and does not reach these fields of an evaluation.
+_NO_PATH = ("label_ids", "inputs", "predictions")
+
 
 class _Fields(dict[Any, Any]):
     """An output that yields its clean fields when iterated, which is what Trainer does with it.
@@ -108,7 +111,11 @@ def convertible(value: Any, keys: Keys, options: Options | None) -> Plain:
     rest = _without_unknown(value, keys, lost)
     for where, unknown in lost if options else ():
         assert options is not None
-        cure = f", or confirm by patching with drop={dotted(where)!r}" if keys[0] != "label_ids" else ""
+        cure = (
+            f", or confirm with keep, or with patch's drop={dotted(where)!r}"
+            if keys[0] not in _NO_PATH
+            else ""
+        )
         # The same field of each example in a list is one subject.
         subject = (*where[:1], *(key for key in where[1:] if not isinstance(key, int)))
         kind = type(unknown.value).__name__

@@ -25,7 +25,7 @@ from outsan.training.options import IGNORED
 from outsan.training.overrides import Overrides
 from outsan.training.reported_loss import ReportedLoss, do_without_exact_loss
 from outsan.training.runner import Batch, Runner
-from outsan.training.step import count_rows, splits_sequences
+from outsan.training.step import count_rows, main_input, splits_sequences
 
 _HIDDEN_FILLERS = (
     "this dataloader does not show which examples it repeats to fill the last batches. Return it from "
@@ -117,11 +117,11 @@ class Evaluation:
         if values and self._loader.hides_fillers:
             raise OutsanValueError(f"Some examples would be predicted twice, because {_HIDDEN_FILLERS}")
         if values and self._kept and self._loader.shuffled and not self._concatenated:
-            self._leave_unsorted("the batches are not concatenated")
+            raise Unsortable("the batches are not concatenated")
         if values and "loss" in self._runner.included and (batch.terms or _is_one_number(batch.loss)):
             values["losses"] = self._both_losses(batch, len(positions))
         if values and wanted and self._kept and self._concatenated:
-            self._store.add(map_leaves(_widen, values), positions, number=self.steps)
+            self._store.add(map_leaves(_widen, self._lasting(values)), positions, number=self.steps)
         if values and wanted and alone is not None:
             alone.add(values, positions, number=self.steps)
         loss: Any = (0.0, 0)
@@ -131,6 +131,12 @@ class Evaluation:
             loss = self.loss.failure or (_HIDDEN_FILLERS if self._loader.hides_fillers else loss)
         fields = [*batch.returned] if batch.loss is None else ["loss", *batch.returned]
         return batch, _Status(fields, len(leaves(batch.returned)), batch.lists, batch.stacked, loss)
+
+    def _lasting(self, values: Plain) -> Plain:
+        """`values` without the inputs, if only the metrics of their own step read those."""
+        return {
+            name: each for name, each in values.items() if name != "inputs" or not self.metrics_at_each_step
+        }
 
     def _both_losses(self, batch: Batch, examples: int) -> Tensor:
         """For each example, its batch's loss and its own. A later batch may decide which is reported."""
@@ -194,11 +200,6 @@ class Evaluation:
             values = replace(values, keys, node.unbind(1)) if keys in self._stacked else values
         return values
 
-    def _leave_unsorted(self, reason: str) -> None:
-        if self._loader.grouped:  # The loop can be run again without that.
-            raise Unsortable(reason)
-        self._options.warn("order", reason=reason)
-
     def _join(self, store: Store, sort: bool) -> Plain:
         def plan_for(records: list[BatchRecord]) -> Plan:
             by_step = sorted(records, key=lambda record: record.number)
@@ -206,6 +207,9 @@ class Evaluation:
 
         def pad_for(keys: Keys, spec: Spec) -> float:
             integer = not (spec.dtype.is_floating_point or spec.dtype.is_complex or spec.dtype is torch.bool)
+            if keys[0] == "inputs" and keys[1:] and keys[1] != main_input(self._runner.trainer):
+                # A whole batch is padded as a collator would: its masks and segments with 0.
+                return IGNORED if keys[1] in ("labels", *self._runner.trainer.label_names) else 0
             return self._options.pad if keys[0] in ("predictions", "inputs") and integer else IGNORED
 
         while True:
@@ -217,9 +221,6 @@ class Evaluation:
             except HoldsFillers as found:
                 for record in found.records:
                     self._run_without_fillers(store, record, found.keys)
-            except Unsortable as error:
-                self._leave_unsorted(str(error))
-                sort = False
 
     def _run_without_fillers(self, store: Store, record: BatchRecord, keys: Keys) -> None:
         """Put the values that the real examples of a batch give by themselves in place of its record."""
@@ -228,6 +229,7 @@ class Evaluation:
         def keep(values: Plain) -> None:
             if self._ranks.rank != record.rank:
                 return
+            values = {name: value for name, value in values.items() if name in record.layout.skeleton}
             index = [each.number for each in store.records].index(record.number)
             if "losses" in record.layout.skeleton:
                 values = values | {"losses": store.load(index)[record.layout.skeleton["losses"]][0, slots]}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import cached_property, reduce
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -52,10 +52,12 @@ class Scored(NamedTuple):
     Attributes:
         output: The model's output.
         items: The `num_items_in_batch` that `compute_loss` was given.
+        averaged: `compute_loss` was to average over the labels of all ranks, for which it scales the loss.
     """
 
     output: Any = None
     items: Any = None
+    averaged: bool = False
 
 
 class _Fit(NamedTuple):
@@ -153,6 +155,12 @@ class ExactLoss:
         # What may be rounding may also be a small term of the user's, so it stays in.
         return terms if fits[best].error <= exactly else terms._replace(sums=terms.sums * fits[best].ratio)
 
+    def confirm_again(
+        self, step: Callable[[], tuple[Any, Scored]], inputs: Mapping[str, Any]
+    ) -> Terms | None:
+        """The same for a `step` that is run only for this."""
+        return self.confirm(*step(), inputs)
+
     def _fit(self, candidate: _Candidate, reported: float, scored: Scored) -> _Fit:
         items = scored.items.flatten()[0].item() if isinstance(scored.items, Tensor) else scored.items
         if not any(each.counts.tolist().count(0) < len(each.counts) for each in candidate.rows):
@@ -162,15 +170,14 @@ class ExactLoss:
         return min(
             _Fit(_error(mean, reported / factor - aux, slack), _divide(reported / factor - aux, mean), aux)
             for mean in candidate.means(items, max(self._trainer.args.n_gpu, 1))
-            for factor in self._factors
+            for factor in self._factors(scored)
             for aux in self._weighted_aux(scored)
         )
 
-    @cached_property
-    def _factors(self) -> set[int]:
+    def _factors(self, scored: Scored) -> set[int]:
         """What Trainer may multiply the loss by, to make up for counting the labels of all ranks."""
         accelerator = self._trainer.accelerator
-        if not getattr(self._trainer.args, "average_tokens_across_devices", False):
+        if not scored.averaged:
             return {1}
         return {1, accelerator.num_processes, accelerator.num_processes // ranks_per_batch(accelerator)}
 

@@ -72,6 +72,15 @@ def scores_and_labels(
     return [(first, second.to(first.device)) for second, first in zip(labels, scores, strict=False)]
 
 
+def lacks_scores(output: Any, inputs: Mapping[str, Any]) -> bool:
+    """Whether a model was given labels, and has returned a loss without the logits that it is from."""
+    if output is None or not any(isinstance(inputs.get(name), Tensor) for name in ("labels", "shift_labels")):
+        return False
+    if isinstance(output, Mapping) and hasattr(output, "logits"):  # A ModelOutput does not list a None.
+        return output.logits is None and "log_probs" not in output
+    return not scores_and_labels(output, inputs, ["labels"])
+
+
 def _cross_entropy(
     smoothing: float, shifted: bool, from_prefix: bool, logits: Tensor, labels: Tensor
 ) -> Losses | None:

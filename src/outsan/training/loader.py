@@ -95,6 +95,10 @@ class Loader:
         self.grouped = type(self._sampler).__name__ == "LengthGroupedSampler"
         self.shuffled = self._strided or self.grouped
         self.indexed = self.hides_fillers = False
+        if self._strided:  # The examples of all ranks, and those of this one that are no fillers.
+            sampler: Any = self._sampler
+            self._total = len(getattr(sampler, "dataset", dataloader.dataset))
+            self._real = len(range(sampler.rank, self._total, sampler.num_replicas))
         self._own, self._had = _Watched(batch_sampler, keep=True), 0
 
         # A shard reads what all ranks get before it yields its own part, and adds the fillers.
@@ -111,10 +115,17 @@ class Loader:
             _point_workers(base, self._own, True)
 
     def keep_order(self, sortable: bool, overrides: Overrides) -> None:
-        """Before the first batch, stop grouping by length if the results could not be sorted afterwards."""
+        """Before the first batch, read in dataset order if the results could not be sorted afterwards."""
         if self.grouped and (self._dispatched or not sortable):
             overrides.set(self._batches, sampler=range(len(self._sampler)))
             self.grouped = self.shuffled = False
+        elif self._strided and self.shuffled and not (sortable or self._dispatched):
+            sampler, total, size = self._sampler, self._total, getattr(self._batches, "batch_size", None)
+            # A subclass may pick only some examples, and no one else knows which.
+            if size and len(sampler) >= total // sampler.num_replicas:
+                dealt = _dealt_in_order(len(sampler), size, sampler.rank, sampler.num_replicas)
+                overrides.set(self._batches, sampler=[position % total for position in dealt])
+                self._real, self.shuffled = sum(position < total for position in dealt), False
 
     def shard_index(self, rank: int, accelerator: Any) -> int:
         """A number that ranks have in common if they split a model between them, and get the same batches."""
@@ -148,9 +159,7 @@ class Loader:
             # Rank 0 reads for all and deals out rows. At the end, `remainder` is how many it had read.
             real = self._dataloader.remainder - rank * rows
         elif self._strided:
-            sampler = self._sampler
-            total = len(getattr(sampler, "dataset", self._dataloader.dataset))
-            real = len(range(sampler.rank, total, sampler.num_replicas)) - self._had
+            real = self._real - self._had
             self._had += len(keys) or size or rows
         elif shard is not None and not shard.drop_last:
             if self._unsharded.count and self._unsharded.keep:
@@ -196,6 +205,12 @@ class Loader:
         # A stream's length may be an estimate, and each of its workers fills a last batch of its own.
         self.hides_fillers = not 0 <= fillers < (1 if stream and self._workers > 1 else per_step)
         return had if self.hides_fillers else had - fillers
+
+
+def _dealt_in_order(each: int, size: int, rank: int, ranks: int) -> list[int]:
+    """The `each` positions of one rank, if the ranks take neighbouring batches of `size` at each step."""
+    batches = ((start * ranks, min(size, each - start)) for start in range(0, each, size))
+    return [first + rank * rows + row for first, rows in batches for row in range(rows)]
 
 
 def _is_shard(source: Any) -> bool:

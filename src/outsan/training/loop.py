@@ -40,8 +40,8 @@ def run_loop(trainer: Any, options: Options, loop: partial[Any], is_stock: bool)
         except Unsortable as error:
             if options.unsortable:
                 raise OutsanValueError(
-                    f"Predictions cannot be put in dataset order, because {options.unsortable[0]}. Drop that "
-                    "value, or evaluate without grouping by length."
+                    f"Predictions cannot be put in dataset order, because {options.unsortable[0]}. Patch "
+                    "with drop, or leave the order and the sharding of the examples to accelerate."
                 ) from None
             options.unsortable.append(str(error))
 

@@ -23,6 +23,8 @@ from outsan.plain.tree import Plain, leaves, map_leaves, nodes
 
 # A value with several rows per example is confirmed on batches that hold about this many examples in all.
 CONFIRMED = 16
+# So many batches are rotated, since one with fillers may hold a single example several times.
+_ROTATED = 2
 
 # Runs the examples in some slots of a record as a batch, and gives what a function reads from its values.
 Probe = Callable[[BatchRecord, Sequence[int], Callable[[Plain], Any]], Any]
@@ -57,6 +59,7 @@ class Measurements:
         self._probe, self._warn, self._declared, self._generating = probe, warn, declared, generating
         self.lists: dict[Keys, bool] = {}
         self._unmeasured_lists: dict[Keys, str] = {}
+        self._uneven_lists: dict[Keys, str] = {}
         self._results: dict[object, Any] = {}
         self._probed: list[Sizes] = []
         self._batches: list[Sizes] = []
@@ -68,6 +71,7 @@ class Measurements:
 
         Raises:
             HoldsFillers, Unsortable: A value does not allow that.
+            OutsanValueError: It is unknown whose the entries of a list are.
         """
         splits = self.splits(records, sort)
         if self._unmeasured_lists:
@@ -76,6 +80,12 @@ class Measurements:
                 f"The list at {place(keys)} may have one entry per example. A batch of another size would "
                 f"tell, but {error}. Patch with per_example={dotted(keys)!r} if it has, and otherwise with "
                 "per_example=()."
+            )
+        for keys, found in self._uneven_lists.items():
+            cure = "preprocess_logits_for_metrics, or leave it out by patching with keep or drop"
+            raise OutsanValueError(
+                f"The entries of the list at {place(keys)} cannot be matched to examples: {found}. Give it "
+                f"one entry per example in {cure if keys[0] == 'predictions' else 'the collator'}."
             )
         if filled := [record for record in records if not _has_no_filler(record)]:
             for keys, node in _sizes_of(filled[0])[1].items():
@@ -138,11 +148,16 @@ class Measurements:
         return self.lists.get(keys, False)
 
     def _split_list(self, keys: Keys) -> Split | None:
-        for examples, node in _at(keys, self._batches + self._probed):
-            if _is_list(node) and len(node) != examples:
-                self._warn("entries", keys, examples=examples, entries=len(node))
+        """A list with the same number of entries for each example, but not one, stays whole."""
+        seen = [
+            (count, len(node)) for count, node in _at(keys, self._batches + self._probed) if _is_list(node)
+        ]
+        each = max(seen)[1] // max(seen)[0]
+        for examples, entries in seen:
+            if entries != (each or 1) * examples:
+                self._uneven_lists[keys] = f"a batch of {examples} has {entries}"
                 return None
-        return Split()
+        return Split() if each == 1 else None
 
     def _split_tensor(self, keys: Keys, dividing: bool) -> Split | None:
         dims = _example_dims(keys, self._batches)
@@ -157,10 +172,8 @@ class Measurements:
                 self._in_any_batch(slots, keys)
             if not (dims := _example_dims(keys, self._batches + self._probed)):
                 return self._split_evenly(keys) if dividing and not self._is_per_batch(keys) else None
-        except _Unmeasured as error:
-            if dividing and 0 in dims:
-                self._warn("unmeasured rows", keys, error=error)
-            return Split() if 0 in dims else None
+        except _Unmeasured:
+            return Split() if 0 in dims and (not dividing or self._moves_with_examples(keys)) else None
         if dims[0]:
             self._warn("dimension", keys, dim=dims[0])
         return Split(dims[0])
@@ -196,6 +209,26 @@ class Measurements:
         fitting = [self._blocks(r).get(keys, set()) for r in some if width(r) > 1 and not self._generating]
         blocks = set.intersection(*fitting) if fitting else {1}
         return Split(0, *blocks) if len(blocks) == 1 else None
+
+    def _moves_with_examples(self, keys: Keys) -> bool:
+        """Whether each row goes with its example when a batch is rotated. That keeps the batch's size."""
+        records = [
+            each for each in self._records if len(each.positions or ()) > 1 and keys in _sizes_of(each)[1]
+        ]
+        try:
+            return all(keys in self._rotating(record) for record in records[:_ROTATED])
+        except _Unmeasured:
+            return False
+
+    def _rotating(self, record: BatchRecord) -> set[Keys]:
+        slots = list(range(len(record.positions or ())))
+
+        def measure() -> Any:
+            before: dict[Keys, Tensor] = {}
+            self._probe(record, slots, lambda values: before.update(_with_rows(values, len(slots))))
+            return self._probe(record, slots[1:] + slots[:1], partial(_rotated, before, len(slots)))
+
+        return set(self._once((record.rank, record.number, "rotated"), measure))
 
     def _is_per_batch(self, keys: Keys) -> bool:
         """Whether a value keeps its size when the batch doubles."""
@@ -289,12 +322,32 @@ def _example_dims(keys: Keys, batches: list[Sizes]) -> list[int]:
     return [dim for dim in range(ndim) if all(shape[dim] == examples for examples, shape in shapes)]
 
 
+def _with_rows(values: Plain, rows: int) -> dict[Keys, Tensor]:
+    found = ((keys, node) for keys, node in nodes(values) if isinstance(node, Tensor))
+    return {keys: _comparable(tensor) for keys, tensor in found if tensor.shape[:1] == (rows,)}
+
+
+def _rotated(before: dict[Keys, Tensor], rows: int, values: Plain) -> set[Keys]:
+    """The values whose rows have all moved up by one."""
+    found = set()
+    for keys, after in _with_rows(values, rows).items():
+        if keys in before and before[keys].shape == after.shape:
+            moved, stayed = ((each - after).abs().sum() for each in (before[keys].roll(-1, 0), before[keys]))
+            if moved <= stayed / 10 + 1e-6 * after.abs().sum():
+                found.add(keys)
+    return found
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    return tensor.cpu().float().nan_to_num(0, 0, 0)
+
+
 def _with_more_rows(values: Plain, examples: int) -> dict[Keys, Tensor]:
     tensors = {keys: node for keys, node in nodes(values) if isinstance(node, Tensor) and node.ndim}
     several = {
         keys: each for keys, each in tensors.items() if len(each) > examples and not len(each) % examples
     }
-    return {keys: tensor.cpu().float().nan_to_num(0, 0, 0) for keys, tensor in several.items()}
+    return {keys: _comparable(tensor) for keys, tensor in several.items()}
 
 
 def _fitting_blocks(forwards: dict[Keys, Tensor], examples: int, values: Plain) -> dict[Keys, set[int]]:

@@ -39,6 +39,15 @@ class ReportedLoss(ExactLoss):
             self.failure = str(error)
             return None
 
+    def confirm_again(
+        self, step: Callable[[], tuple[Any, Scored]], inputs: Mapping[str, Any]
+    ) -> Terms | None:
+        try:
+            return super().confirm_again(step, inputs)
+        except torch.cuda.OutOfMemoryError:
+            self.failure = "the logits of a batch do not fit in memory. Lower per_device_eval_batch_size."
+            return None
+
     def add(self, total: float, count: int) -> None:
         self._sum, self._count = self._sum + total, self._count + count
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +15,8 @@ from outsan.collect.ranks import Ranks
 from outsan.paths import Keys
 from outsan.plain.tree import Plain, map_leaves, nodes, replace
 from outsan.training import cleaning
-from outsan.training.exact_loss import ExactLoss, Terms
+from outsan.training.exact_loss import ExactLoss, Scored, Terms
+from outsan.training.formulas import lacks_scores
 from outsan.training.options import Options
 from outsan.training.overrides import Overrides, preserve_random_state, restore_on_exit
 from outsan.training.step import Step, main_input
@@ -66,6 +68,8 @@ class Runner:
         self.trainer, self.options, self.ranks = trainer, options, ranks
         self._step, self._model, self._args, self._kwargs = step, model, args, kwargs
         self._preprocess = trainer.preprocess_logits_for_metrics
+        self._loss_only = bool(args[0] if args else kwargs.get("prediction_loss_only"))
+        self._unscaled = False  # The loss has been confirmed without Trainer's scaling by ranks.
         self.exact_loss: ExactLoss | None = None
         self.included: set[str] = set()  # What `compute_metrics` gets besides predictions and labels.
         if trainer.compute_metrics is not None:
@@ -87,11 +91,25 @@ class Runner:
                 own = getattr(trainer.accelerator, name)
                 overrides.set(trainer.accelerator, **{name: partial(self._after_status, own)})
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Label smoothing takes the labels out.
+        again = partial(self._again, copy.copy(inputs))
+        if self.exact_loss and self._may_scale(given):
+            # Before the step, so that only one set of logits is held at a time.
+            self._unscaled = True
+            self.exact_loss.confirm_again(again, given)
         step = self.new_step()
         overrides.set(trainer, **{Step.NEXT: step})
         loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
         # Before preprocessing, which may edit the logits and labels in place.
-        terms = self.exact_loss.confirm(loss, step.scored, given) if self.exact_loss else None
+        terms = None
+        if (
+            self.exact_loss
+            and loss is not None
+            and self._loss_only
+            and lacks_scores(step.scored.output, given)
+        ):
+            terms = self.exact_loss.confirm_again(again, given)  # A fused loss, such as Liger's.
+        elif self.exact_loss:
+            terms = self.exact_loss.confirm(loss, step.scored, given)
 
         fields = {"predictions": predictions, "label_ids": labels}
         returned = _detached({name: value for name, value in fields.items() if value is not None})
@@ -113,14 +131,41 @@ class Runner:
                     stacked.add(keys)
         if values and "inputs" in self.included and (main := given.get(main_input(trainer))) is not None:
             returned["inputs"] = main
+            wanted = main
             if getattr(trainer.args, "batch_eval_metrics", False):
-                if self.ranks.size > 1:
-                    options.warn("local inputs")
-            elif (plain := cleaning.convertible(main, ("inputs",), options)) is not None:
+                # Trainer then passes the whole batch, but only this rank's.
+                wanted = given if self.ranks.size > 1 else None
+            if (
+                wanted is not None
+                and (plain := cleaning.convertible(wanted, ("inputs",), options)) is not None
+            ):
                 values["inputs"] = _detached(plain)
         if values and options.per_example:
             lists |= dict.fromkeys(step.named_lists(values), True)
         return Batch(step, given, loss, returned, values, terms, lists, stacked)
+
+    def _may_scale(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether it is still open if a factor in the loss is Trainer's, for the ranks, or the user's own."""
+        args = self.trainer.args
+        averages = self.ranks.size > 1 and getattr(args, "average_tokens_across_devices", False)
+        generates = getattr(args, "predict_with_generate", False) and not self._loss_only
+        labelled = any(isinstance(inputs.get(name), Tensor) for name in self.trainer.label_names)
+        return averages and labelled and self.options.loss == "auto" and not (generates or self._unscaled)
+
+    def _again(self, inputs: Any) -> tuple[Any, Scored]:
+        """The loss, and its source, of a step that is asked for logits and counts no other rank's labels."""
+
+        def run() -> tuple[Any, Scored]:
+            step = Step(
+                self.trainer, dataclasses.replace(self.options, loss="exact", keep=()), for_exact_loss=True
+            )
+            with Overrides() as overrides:
+                overrides.set(self.trainer, **{Step.NEXT: step})
+                overrides.set(self.trainer.args, predict_with_generate=False)
+                loss, _, _ = self._step(self._model, copy.copy(inputs), *self._args, **self._kwargs)
+            return loss, step.scored
+
+        return self.aside(run)
 
     def _after_status(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.ranks.all_gather(None, "is gathering within a step")

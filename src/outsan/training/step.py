@@ -81,7 +81,7 @@ class Step:
         trainer, ignored = self._trainer, args[0] if args else kwargs.get("ignore_keys")
         default = getattr(getattr(trainer.model, "config", None), "keys_to_ignore_at_inference", None)
         self._ignored = (default or []) if ignored is None else ignored
-        # Asked for the loss alone, Liger's step makes no logits. They may not fit, so "auto" does without.
+        # Asked for the loss alone, Liger's step makes no logits. "auto" first wants the trainer's own number.
         exact = self._for_exact_loss and self._options.loss == "exact"
         needs_logits = exact and not getattr(trainer.args, "predict_with_generate", False)
         self._loss_only = loss_only
@@ -177,7 +177,8 @@ class Step:
     def _compute_loss(
         self, own: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self.scored = self.scored._replace(items=kwargs.get("num_items_in_batch"))
+        averaged = bool(getattr(self._trainer.args, "average_tokens_across_devices", False))
+        self.scored = self.scored._replace(items=kwargs.get("num_items_in_batch"), averaged=averaged)
 
         def call(overrides: Overrides) -> Any:
             if isinstance(inputs, MutableMapping):
