@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
-from outsan.scripts.hooks import Wrapper, wrapping
+from outsan.scripts.callers import is_users
+from outsan.scripts.cuda_queries import answer_queries
+from outsan.scripts.hooks import Wrapper, after_import, wrap_everywhere, wrapping
+from outsan.scripts.replaced import Record, Replaced
 from outsan.scripts.trainers import Note
+from outsan.training.overrides import Overrides
 
 _GPU_LOADING = (
     *("quantization_config", "load_in_4bit", "load_in_8bit"),
@@ -28,49 +29,44 @@ _GPU_TRAINING: dict[str, Any] = {
     "torch_compile_mode": None,
 }
 _GPU_OPTIMIZERS = re.compile(r"paged_|_bnb|[48]bit|32bit|apex|npu|xla")
-_MEMORY = 80 << 30
-_NAME = "NVIDIA A100-SXM4-80GB"
-_ANSWERS: dict[str, object] = {
-    "get_device_name": _NAME,
-    "get_device_capability": (8, 0),
-    "get_device_properties": SimpleNamespace(
-        name=_NAME, major=8, minor=0, total_memory=_MEMORY, multi_processor_count=108
-    ),
-    "is_bf16_supported": True,
-    "mem_get_info": (_MEMORY, _MEMORY),
-    "memory_summary": "",
-    **dict.fromkeys(("current_device", "memory_allocated", "memory_reserved"), 0),
-    **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), 0),
-    **dict.fromkeys(("set_device", "synchronize", "reset_peak_memory_stats", "ipc_collect"), None),
-    "device_count": 1,
-    "is_available": True,
-}
-# A script that only chooses a device does best with the CPU. One that insists on a GPU has to see one.
-_INSISTS = re.compile(r"\s*(assert|if not)\b")
-_LIBRARY = re.compile(r"(site|dist)-packages")
 
 
 @contextmanager
-def on_cpu(note: Note, load: Wrapper | None = None) -> Iterator[None]:
-    """Within this context nothing asks for a GPU. `load(from_pretrained, ...)` loads models, if given."""
+def on_cpu(note: Note, record: Record = lambda fact: None, load: Wrapper | None = None) -> Iterator[None]:
+    """Within this context nothing needs a GPU. `load(from_pretrained, ...)` loads models, if given.
+
+    `note` gets a sentence for each thing that is replaced, and `record` the facts that rules need.
+    """
+    note = functools.cache(note)  # Some come with every step.
     wrappers: list[tuple[str, str, Wrapper]] = [
-        ("transformers.modeling_utils", "PreTrainedModel.from_pretrained", partial(_load, note, load)),
+        (
+            "transformers.modeling_utils",
+            "PreTrainedModel.from_pretrained",
+            partial(_load, note, record, load),
+        ),
         ("transformers.training_args", "TrainingArguments.__post_init__", partial(_train_on_cpu, note)),
         ("transformers.utils.quantization_config", "BitsAndBytesConfig.post_init", _need_no_bitsandbytes),
-        *(("torch.cuda", name, partial(_answer, note, name)) for name in _ANSWERS),
-        ("torch.nn.modules.module", "Module.to", partial(_move_to_cpu, note)),
-        ("torch._tensor", "Tensor.to", partial(_move_to_cpu, note)),
-        ("torch.nn.modules.module", "Module.cuda", _stay_on_cpu),
-        ("torch._tensor", "Tensor.cuda", _stay_on_cpu),
         ("builtins", "__import__", partial(_import, note)),
     ]
-    with ExitStack() as stack:
+
+    def redirect_tensors(*_: object) -> None:
+        from outsan.scripts.cuda_tensors import keep_on_cpu
+
+        keep_on_cpu(note, undo)
+
+    record(Replaced("gpu"))
+    with ExitStack() as stack, Overrides() as undo:
         for module, name, wrapper in wrappers:
             stack.enter_context(wrapping(module, name, wrapper))
+        answer_queries(note, undo)
+        after_import({"torch"}, redirect_tensors, undo)
+        wrap_everywhere({"peft.utils.other": {"prepare_model_for_kbit_training": _prepare_for_kbit}}, undo)
         yield
 
 
-def _load(note: Note, load: Wrapper | None, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    note: Note, record: Record, load: Wrapper | None, original: Any, cls: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     from outsan.scripts.quantised import mark_layers
 
     name = args[0] if args else kwargs["pretrained_model_name_or_path"]
@@ -82,6 +78,7 @@ def _load(note: Note, load: Wrapper | None, original: Any, cls: Any, /, *args: A
     )
     if attention not in (None, "eager", "sdpa"):
         note(f"attn_implementation={attention!r} became 'eager'.")
+        record(Replaced("attention"))
         kwargs["attn_implementation"] = "eager"
     loaded = (partial(load, original) if load else original)(cls, *args, **kwargs)
     if {"quantization_config", "load_in_4bit", "load_in_8bit"}.intersection(removed):
@@ -111,6 +108,16 @@ def _train_on_cpu(note: Note, original: Any, args: Any) -> None:
     original(args)
 
 
+def _prepare_for_kbit(original: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """PEFT sets up checkpointing for a quantised model only. Elsewhere, the flag would call for kernels."""
+    from outsan.scripts.quantised import MARK
+
+    with Overrides() as undo:
+        if getattr(model, MARK, False):
+            undo.set(model, is_loaded_in_4bit=True)
+        return original(model, *args, **kwargs)
+
+
 def _need_no_bitsandbytes(original: Any, config: Any) -> None:
     # In transformers 4.x, the last thing that it checks is the package's version.
     with suppress(ImportError):
@@ -121,38 +128,6 @@ def _has_deepspeed(args: Any) -> bool:
     """DeepSpeed computes in float16 on a CPU too, and its config has to agree with the arguments."""
     is_kept = os.environ.get("DS_ACCELERATOR") == "cpu" and os.environ.get("WORLD_SIZE", "1") != "1"
     return is_kept and bool(args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true")
-
-
-def _answer(note: Note, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    caller = sys._getframe(2)
-    line = (
-        linecache.getline(caller.f_code.co_filename, caller.f_lineno) if name == "is_available" else "assert"
-    )
-    if not (_is_users(caller.f_globals) and _INSISTS.match(line)):
-        return original(*args, **kwargs)
-    note(f"torch.cuda.{name} answered for one idle {_NAME}.")
-    return _ANSWERS[name]
-
-
-def _is_users(module_globals: dict[str, Any]) -> bool:
-    package = str(module_globals.get("__name__")).partition(".")[0]
-    libraries = ("outsan", "torch", "transformers", "accelerate", "peft")
-    return package not in libraries and not _LIBRARY.search(module_globals.get("__file__") or "")
-
-
-def _move_to_cpu(note: Note, original: Any, moved: Any, /, *args: Any, **kwargs: Any) -> Any:
-    def on_cpu(value: object) -> object:
-        is_device = type(value).__name__ in ("str", "device")
-        if type(value) is not int and not (is_device and str(value).startswith("cuda")):
-            return value
-        note("What was sent to a GPU stayed on the CPU.")
-        return "cpu"
-
-    return original(moved, *map(on_cpu, args), **{key: on_cpu(value) for key, value in kwargs.items()})
-
-
-def _stay_on_cpu(original: Any, moved: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return moved.to("cuda")
 
 
 def _import(
@@ -166,7 +141,7 @@ def _import(
 ) -> Any:
     """Only the script sees the stand-in. A library that found one would call its kernels."""
     package, *inside = name.split(".")
-    if package != "bitsandbytes" or level or not _is_users(globals or {}):
+    if package != "bitsandbytes" or level or not is_users(globals or {}):
         return original(name, globals, locals, fromlist, level)
     from outsan.scripts.quantised import BITSANDBYTES
 

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+# The attribute of a model that stands in for a quantised one.
+MARK = "_outsan_quantised"
+
 
 class Linear4bit(nn.Linear):
     pass
@@ -24,7 +27,8 @@ def mark_layers(model: Any, bits: int) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module is not head:
             module.__class__ = Linear4bit if bits == 4 else Linear8bitLt
-    # `prepare_model_for_kbit_training` does this for quantised models only, and checkpointing needs it.
+    setattr(model, MARK, True)
+    # Checkpointing needs this, and a trainer may do it only if the model says it is quantised.
     with suppress(NotImplementedError):
         model.enable_input_require_grads()
 

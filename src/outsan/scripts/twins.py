@@ -16,6 +16,7 @@ from unittest import mock
 
 from outsan.scripts import no_gpu
 from outsan.scripts.hooks import wrapping
+from outsan.scripts.replaced import Record, Replaced
 from outsan.scripts.trainers import Note
 
 # A twin's config has this field, and each save this file, so that what was saved is really loaded.
@@ -25,23 +26,23 @@ _TASKS = re.compile(r"For\w*(Classification|QuestionAnswering|MultipleChoice|CTC
 
 
 @contextmanager
-def tiny_twins(note: Note) -> Iterator[None]:
+def tiny_twins(note: Note, record: Record = lambda fact: None) -> Iterator[None]:
     """Within this context, `from_pretrained` reads no weights, and nothing asks for a GPU.
 
-    `note` gets a sentence each time that something is replaced.
+    `note` gets a sentence each time that something is replaced, and `record` the facts that rules need.
     """
     with (
         # A twin's logits are as large as the real ones, and faulting in their pages takes a third of a step.
         mock.patch.dict(os.environ, THP_MEM_ALLOC_ENABLE=os.environ.get("THP_MEM_ALLOC_ENABLE", "1")),
-        no_gpu.on_cpu(note, partial(_load_model, note)),
-        wrapping("peft.peft_model", "PeftModel.from_pretrained", partial(_load_adapter, note)),
+        no_gpu.on_cpu(note, record, partial(_load_model, note, record)),
+        wrapping("peft.peft_model", "PeftModel.from_pretrained", partial(_load_adapter, note, record)),
         wrapping("peft.peft_model", "PeftModel.save_pretrained", partial(_save, note)),
         wrapping("transformers.modeling_utils", "PreTrainedModel.save_pretrained", partial(_save, note)),
     ):
         yield
 
 
-def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _load_model(note: Note, record: Record, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
     import transformers
 
@@ -89,6 +90,7 @@ def _load_model(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: An
         note(f"quantization_config was left out when loading {name}.")
         mark_layers(model, 4)
     note(f"{name} became a random {cls.__name__} of {model.num_parameters():,} parameters.")
+    record(Replaced("model"))
     if adapter and Path(adapter, _MARK).exists():
         model.load_adapter(str(adapter))
     loading_info = {"missing_keys": missing, "unexpected_keys": [], "mismatched_keys": []}
@@ -121,7 +123,7 @@ def _saved_from_twin(folder: Path) -> bool:
     return config.is_file() and ((folder / _MARK).exists() or f'"{_MARK}"'.encode() in config.read_bytes())
 
 
-def _load_adapter(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _load_adapter(note: Note, record: Record, original: Any, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A saved adapter has the shapes of the full model."""
     import peft
 
@@ -134,6 +136,7 @@ def _load_adapter(note: Note, original: Any, cls: Any, /, *args: Any, **kwargs: 
     config = given.get("config") or peft.PeftConfig.from_pretrained(name, **hub)
     config.inference_mode = not given.get("is_trainable")
     note(f"The adapter {name} became a new one with the same config.")
+    record(Replaced("adapter"))
     return peft.get_peft_model(model, config, given.get("adapter_name", "default"))
 
 
