@@ -9,6 +9,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -69,7 +70,10 @@ def launched(command: Sequence[str]) -> list[str]:
 def on_this_machine(
     ranks: int | None, on_cpu: bool, note: Note, report: Callable[[Launch | RankFailed], object]
 ) -> Iterator[None]:
-    """Within this context a launcher starts `ranks` ranks, or two at most, and contacts no other machine."""
+    """Within this context a launcher starts `ranks` ranks, and contacts no other machine.
+
+    By default it starts as many as the job has, up to the number of GPUs, or up to two on the CPU.
+    """
     launcher = _Launcher(ranks, on_cpu, note, report)
     with ExitStack() as stack:
         for module, name, wrapper in (
@@ -91,8 +95,11 @@ class _Launcher:
     def _plan(self, asked: int) -> Launch:
         import torch
 
-        ranks = self._ranks or min(asked or _DEFAULT_RANKS, _DEFAULT_RANKS)
-        on_cpu = self._on_cpu or torch.cuda.device_count() < ranks
+        # Fewer ranks would each hold a larger shard than in the job, and only the script knows if it shards.
+        gpus = 0 if self._on_cpu else torch.cuda.device_count()
+        most = max(gpus, _DEFAULT_RANKS)
+        ranks = self._ranks or min(asked or most, most)
+        on_cpu = gpus < ranks
         return Launch(ranks, asked, on_cpu, ranks > 1 or (asked == 1 and not on_cpu), os.getpid())
 
     def start(self, original: Any, config: Any, entrypoint: Any, args: list[Any], **options: Any) -> Any:
@@ -160,6 +167,8 @@ class _Launcher:
         python = [] if args.no_python else [sys.executable, "-u", *["-m"] * args.module]
         nodes = args.num_nodes if Path(args.hostfile).exists() else 1
         self._asked = max(args.num_gpus, 0) * max(nodes, 0)  # Each is -1 unless it is given.
+        if slots := re.fullmatch(r"[^@:]+:([\d,]+)", args.include):  # The other GPUs may be someone else's.
+            os.environ["CUDA_VISIBLE_DEVICES"], self._asked = slots[1], len(slots[1].split(","))
         rank = ["--local_rank=${local_rank}"] * (not args.no_local_rank)
         main([*_TORCHRUN, *python, args.user_script, *rank, *args.user_args])
 

@@ -30,7 +30,8 @@ _ZERO_OPTIONS: tuple[str, ...] = (
     "zero_quantized_weights",
     "zero_quantized_gradients",
 )
-_ZERO_OPTIONS += ("zero_hpz_partition_size", "mics_shard_size")  # These count the real ranks.
+_GROUP_SIZES = ("zero_hpz_partition_size", "mics_shard_size")  # These count the real ranks.
+_ZERO_OPTIONS += _GROUP_SIZES
 _COMPILED_OPTIMIZERS = ("lamb", "lion", "onebitadam", "onebitlamb", "zerooneadam")
 
 
@@ -50,11 +51,6 @@ def sharding_on_cpu(note: Note = lambda text: None, asked: int = 0) -> Iterator[
         ("accelerate.utils.dataclasses", fsdp, partial(_adapt_fsdp, note)),
         ("accelerate.utils.deepspeed", deepspeed, partial(_adapt_deepspeed, note)),
         ("torch.distributed.distributed_c10d", "init_process_group", _join_over_gloo),
-        (
-            "transformers.integrations.deepspeed",
-            "HfTrainerDeepSpeedConfig.trainer_config_process",
-            partial(_fit_batch_size, note, asked),
-        ),
         # DeepSpeed would compile a faster all-reduce than gloo's, and leave files in /dev/shm.
         ("deepspeed.comm.torch", "build_shm_op", lambda *_: None),
         # It asks whether float16 is fast. torch computes in it on any CPU.
@@ -62,6 +58,7 @@ def sharding_on_cpu(note: Note = lambda text: None, asked: int = 0) -> Iterator[
     ]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT))
+        stack.enter_context(on_fewer_ranks(note, asked))
         if not importlib.util.find_spec("deepspeed"):
             missing = without_sharding(
                 lambda text: note(f"{text} DeepSpeed is not installed."), ["deepspeed"]
@@ -70,6 +67,15 @@ def sharding_on_cpu(note: Note = lambda text: None, asked: int = 0) -> Iterator[
         for module, name, wrapper in wrappers:
             stack.enter_context(wrapping(module, name, wrapper))
         yield
+
+
+def on_fewer_ranks(note: Note, asked: int) -> AbstractContextManager[None]:
+    """Within this context, a DeepSpeed config for `asked` ranks is fitted to those that there are."""
+    return wrapping(
+        "transformers.integrations.deepspeed",
+        "HfTrainerDeepSpeedConfig.trainer_config_process",
+        partial(_fit_to_ranks, note, asked),
+    )
 
 
 def without_sharding(note: Note, keys: Sequence[str] = ("deepspeed", "fsdp")) -> AbstractContextManager[None]:
@@ -100,8 +106,13 @@ def _join_over_gloo(original: Any, backend: Any = None, *args: Any, **kwargs: An
     return original("gloo", *args, **kwargs)
 
 
-def _fit_batch_size(note: Note, asked: int, original: Any, config: Any, args: Any, /, *rest: Any) -> Any:
-    """A total batch that is right for the real number of ranks would be refused on these."""
+def _fit_to_ranks(note: Note, asked: int, original: Any, config: Any, args: Any, /, *rest: Any) -> Any:
+    """A total batch or a group that is right for the real number of ranks would be refused on these."""
+    zero = config.config.get("zero_optimization")
+    for name in _GROUP_SIZES if isinstance(zero, dict) and asked != args.world_size else ():
+        if type(group := zero.get(name)) is int and group > 0 and args.world_size % group:
+            note(f"DeepSpeed's {name} was turned off.")
+            del zero[name]
     size, per_rank = (
         config.config.get("train_batch_size"),
         args.per_device_train_batch_size * args.gradient_accumulation_steps,
