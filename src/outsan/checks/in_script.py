@@ -61,9 +61,11 @@ def start(argument: str) -> None:
         journal.note(f"{'--tiny' if task.tiny else 'ranks'}: {text}")
 
     if on_cpu:
-        _hooks.enter_context(tiny_twins(replaced) if task.tiny else no_gpu.on_cpu(replaced))
+        _hooks.enter_context((tiny_twins if task.tiny else no_gpu.on_cpu)(replaced, journal.add))
     if launch and on_cpu:
         _hooks.enter_context(sharding.sharding_on_cpu(replaced, launch.asked))
+    elif launch:
+        _hooks.enter_context(sharding.on_fewer_ranks(replaced, launch.asked))
     if not sharded and (launch or on_cpu):
         _hooks.enter_context(sharding.without_sharding(replaced))
     if launch and launch.ranks == 1 and not sharded:
