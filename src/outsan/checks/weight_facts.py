@@ -75,6 +75,8 @@ class Reloaded:
         weights: Those that differ.
         outputs: The distance between both models' outputs, relative to their size, if both ran.
         rounded: Whether either model computes in 16 bits.
+        rounding: In 16 bits, what is left of `outputs` once the loaded model has the weights that differ.
+        overriding: By its path, the weights that each module with a `state_dict` of its own leaves out.
         sharded: Whether the saved model was sharded over ranks.
         empty: Whether the save holds no weights to load.
         compiled: Whether `torch.compile` wraps some of its modules, which changes the names of their weights.
@@ -90,6 +92,8 @@ class Reloaded:
     weights: dict[str, Difference] = field(default_factory=dict)
     outputs: float | None = None
     rounded: bool = False
+    rounding: float | None = None
+    overriding: dict[str, set[str]] = field(default_factory=dict)
     sharded: bool = False
     empty: bool = False
     compiled: bool = False
