@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import operator
 import re
 from functools import partial
 
@@ -121,8 +122,9 @@ def test_a_weight_that_is_trained_beside_an_adapter_shows_during_a_warm_up(bases
     arguments = WARMING_UP | {"save_strategy": "steps"}
     report = outsan.rehearse(partial(build, **arguments))
     path = "base_model.model.model.norm.weight"
-    assert found(report) == [("resume-differs", "error", path), ("reload-differs", "error", path)]
-    modules = modules_named_in(report.findings[1])
+    assert found(report) == [("reload-differs", "error", path)]
+    assert "the same weights" in report.skipped["resume-differs"]
+    modules = modules_named_in(report.findings[0])
     assert change_on_reload(build(tmp_path, modules), load) == 0
     assert outsan.rehearse(partial(build, modules=modules, **arguments)).findings == ()
 
@@ -187,6 +189,65 @@ def test_a_state_dict_without_a_trained_weight():
     assert Tagger().load_state_dict(Headless().state_dict(), strict=False).missing_keys == ["head.bias"]
     report = outsan.rehearse(lambda folder: trainer_for(Headless(), folder))
     assert found(report) == [("reload-differs", "error", "head.bias")]
+    cured = fixed(lambda folder: trainer_for(Headless(), folder), *report.findings)
+    assert outsan.rehearse(cured).findings == ()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lost", [True, False])
+def test_a_frozen_weight_that_a_save_in_16_bits_loses(bases, tmp_path, lost, dtype):
+    name = "model.norm.weight"
+
+    def build(folder):
+        model = CAUSAL.from_pretrained(bases / "llama", torch_dtype=dtype)
+        model.get_parameter(name).requires_grad_(False).mul_(1.05)
+        whole = model.state_dict
+        if lost:
+            model.state_dict = lambda **options: {k: v for k, v in whole(**options).items() if k != name}
+        return training(model, folder, bf16=True, max_steps=3)
+
+    def change(build):
+        (trainer := build(tmp_path)).train()
+        trainer.save_model()
+        loaded = CAUSAL.from_pretrained(tmp_path, torch_dtype=dtype)
+        loaded = trainer.accelerator.prepare_model(loaded, evaluation_mode=True)  # With the same autocast.
+        return distance(trainer.model, loaded)
+
+    assert change(build) == (pytest.approx(0.05, abs=0.02) if lost else 0)
+    report = outsan.rehearse(build)
+    assert found(report) == ([("reload-differs", "error", name)] if lost else [])
+    if lost:
+        assert change(fixed(build, *report.findings)) == 0
+
+
+OVERRIDES = {
+    "nothing": lambda model, state: {},
+    "without the adapter": lambda model, state: {k: v for k, v in state.items() if "lora_" not in k},
+    # Old releases of PEFT pick the adapter a second time, by names that the first has changed. New ones
+    # save it, and cannot load it into that model.
+    "the adapter alone": peft.get_peft_model_state_dict,
+}
+
+
+@pytest.mark.parametrize("name", OVERRIDES)
+def test_an_adapter_that_an_override_of_state_dict_saves_empty(bases, tmp_path, name):
+    def build(folder):
+        model = llama_with_lora(bases)
+        whole = model.state_dict
+        model.state_dict = lambda *_, **__: OVERRIDES[name](model, whole())
+        return training(model, folder, save_strategy="steps")
+
+    def load(folder):
+        return peft.PeftModel.from_pretrained(CAUSAL.from_pretrained(bases / "llama"), folder)
+
+    harmed = change_on_reload(build(tmp_path), load) > 0.01
+    assert harmed or name == "the adapter alone"
+    report = outsan.rehearse(build)
+    assert codes(report) == [("reload-differs" if harmed else "resume-differs", "error")], report
+    cured = fixed(build, *report.findings)
+    assert change_on_reload(cured(tmp_path), load) == 0
+    if not harmed:
+        assert [operator.eq(*really_resumed(each)) for each in (build, cured)] == [False, True]
 
 
 @pytest.mark.newest

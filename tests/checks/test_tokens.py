@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -214,6 +215,21 @@ def test_answers_that_a_limit_cuts(limit, severity):
     finding = only(run(rows), "truncated-targets", severity)
     assert f"limit of {limit} tokens, {cut} of the 12 examples" in finding.message
     assert_sound(run(answered()))
+
+
+@pytest.mark.newest
+def test_cut_answers_are_counted_in_every_row_with_the_length_that_fits():
+    def cutting(limit):
+        return lambda rows: pad([{key: values[:limit] for key, values in row.items()} for row in rows])
+
+    rows = answered() * 17
+    lengths = [len(row["input_ids"]) for row in rows]
+    finding = only(run(rows, cutting(19)), "truncated-targets", "warning")
+    assert f"{sum(length > 19 for length in lengths)} of the 204 examples" in finding.message
+    assert "⟦" in finding.example
+    fit = int(re.search(r"max_length=(\d+)", finding.fix)[1])
+    assert fit == max(lengths)
+    assert_sound(run(rows, cutting(fit)))
 
 
 def four_dimensional(causal):

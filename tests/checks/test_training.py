@@ -7,6 +7,7 @@ from torch import nn
 
 import outsan
 from outsan.testing import tiny_model
+from tests.checks.runs import gpt2, really, run_of
 from tests.checks.toys import Contrastive, Tagger, apply, bert, collate, examples, found, trainer_for
 from tests.founding import with_lora
 
@@ -54,10 +55,8 @@ def with_attention(cls):
 def test_an_unset_attribute_is_found_by_the_training_step(tmp_path):
     trainer = trainer_for(without_attention_dropout(), tmp_path)
     report = outsan.check(trainer)
-    assert [entry for entry in found(report) if entry[0] != "eval-step"] == [
-        ("train-step", "error", "model.layers.0.self_attn"),
-        ("unset-attribute", "error", "model.layers.0.self_attn.attention_dropout"),
-    ]
+    assert found(report) == [("unset-attribute", "error", "model.layers.0.self_attn.attention_dropout")]
+    assert "has no attribute 'attention_dropout'" in report.findings[0].message
     with pytest.raises(AttributeError, match="attention_dropout"):
         trainer.train()
 
@@ -111,6 +110,18 @@ def test_a_last_batch_of_one_example(tmp_path):
     assert found(outsan.check(trainer)) == [("train-step", "error", "norm")]
     with pytest.raises(ValueError, match="more than 1 value"):
         trainer.train()
+
+
+def test_a_fault_of_the_forward_pass_is_one_finding(tmp_path):
+    def build(folder):
+        model = gpt2()
+        model.transformer.ln_f.register_forward_pre_hook(lambda *_: {}["scale"])
+        return run_of(folder, model)
+
+    assert isinstance(really(build), KeyError)
+    for report in (outsan.check(build(tmp_path)), outsan.rehearse(build)):
+        assert found(report) == [("train-step", "error", "transformer")]
+        assert "as the training step" in report.skipped["eval-step"]
 
 
 def test_checkpointing_is_switched_on_as_train_would(tmp_path):

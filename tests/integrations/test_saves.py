@@ -65,6 +65,39 @@ def test_trl_with_an_adapter(tmp_path, kind):
     assert_compared_and_sound(rehearse_with_ending(build, merge, tmp_path))
 
 
+@pytest.mark.parametrize("checkpointing", [True, False])
+def test_an_adapter_that_was_loaded_frozen_is_one_finding(tmp_path, checkpointing):
+    import trl
+
+    base = saved_base("llama", tmp_path / "base")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    peft.get_peft_model(load(base), config).save_pretrained(tmp_path / "adapter")
+
+    def build(folder, **options):
+        columns = {"prompt": sentences(4, 8), "chosen": sentences(1, 8), "rejected": sentences(9, 8)}
+        return trl.DPOTrainer(
+            model=peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter", **options),
+            args=trl.DPOConfig(str(folder), **SHORT, bf16=False, gradient_checkpointing=checkpointing),
+            train_dataset=datasets.Dataset.from_dict(columns),
+            processing_class=tokenizer(),
+        )
+
+    def learns(build):
+        trainer = build(tmp_path / "out")
+        before = copy.deepcopy(trainer.model.state_dict())
+        with contextlib.suppress(RuntimeError):
+            trainer.train()
+        return any(not weight.equal(before[name]) for name, weight in trainer.model.state_dict().items())
+
+    assert not learns(build)
+    report = outsan.rehearse(build)
+    assert runs.codes(report) == [("no-learning", "error")], report
+    for cured in (runs.fixed(build, *report.findings), lambda folder: build(folder, is_trainable=True)):
+        assert learns(cured)
+        assert outsan.rehearse(cured).findings == ()
+
+
 def sentence_trainer(base, folder, adapter=False, dense=False):
     import sentence_transformers as st
     from sentence_transformers import losses, models

@@ -1,5 +1,7 @@
 """The findings about tokens, where it is TRL that tokenizes, cuts, masks and packs."""
 
+import re
+
 import datasets
 import pytest
 import trl
@@ -55,7 +57,44 @@ def test_a_limit_that_drops_some_rows_and_cuts_the_others():
     report = outsan.rehearse(build)
     assert codes(report) == [("truncated-targets", "error")]
     assert "dropped 20 of 40 rows" in report.findings[0].message
-    assert_sound(sft(columns, max_length=64))
+    assert_sound(sft(columns, max_length=length_that_fits(report)))
+
+
+def length_that_fits(report):
+    return int(re.search(r"max_length=(\d+)", report.findings[0].fix)[1])
+
+
+@pytest.mark.parametrize("long", [range(0, 200, 3), [77]], ids=["a third", "one"])
+def test_cut_answers_are_counted_in_every_row(long):
+    answers = [spelled(3, 18 if row in long else 4 + row % 3) + " " for row in range(200)]
+    columns = {"prompt": ["0 1 2 "] * 200, "completion": answers}
+    rows = (build := sft(columns, max_length=12))("unused").train_dataset
+    assert sum(END not in row["input_ids"] for row in rows) == len(long)
+    report = outsan.rehearse(build)
+    assert codes(report) == [("truncated-targets", "warning")]
+    assert f"{len(long)} of the 200 examples" in report.findings[0].message
+    fit = length_that_fits(report)
+    for limit, whole in [(fit, True), (fit - 1, False)]:
+        rows = sft(columns, max_length=limit)("unused").train_dataset
+        assert all(END in row["input_ids"] for row in rows) == whole
+
+
+def test_preferences_that_the_collator_cuts():
+    def dpo(limit):
+        def build(folder):
+            columns = {"prompt": ["0 1 2 "] * 100, "rejected": ["3 "] * 100}
+            columns["chosen"] = [spelled(3, 4 + row % 15) + " " for row in range(100)]
+            options = {"per_device_train_batch_size": 2, "bf16": False, "use_cpu": True, "report_to": []}
+            config = trl.DPOConfig(folder, max_steps=4, max_length=limit, **options)
+            data = datasets.Dataset.from_dict(columns)
+            return trl.DPOTrainer(llama(), llama(), config, train_dataset=data, processing_class=tokenizer())
+
+        return build
+
+    lengths = [len(row["prompt_ids"] + row["chosen_ids"]) for row in dpo(None)("unused").train_dataset]
+    report = outsan.rehearse(dpo(12))
+    assert f"{sum(length > 12 for length in lengths)} of the 200 examples" in report.findings[0].message
+    assert length_that_fits(report) == max(lengths)
 
 
 @pytest.mark.parametrize(

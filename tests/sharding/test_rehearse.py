@@ -5,7 +5,7 @@ import json
 import pytest
 
 from outsan.checks.report import STAGES
-from outsan.scripts.sharding import sharding_on_cpu
+from outsan.scripts.sharding import on_fewer_ranks, sharding_on_cpu
 from tests.launching import found, rehearse, run_for_real, write
 from tests.ranks import run_on_ranks
 from tests.trainers import llama
@@ -97,6 +97,31 @@ def test_zero_from_the_training_arguments(job, stage, words):
     report = rehearse(job('deepspeed="job.json"', json=zero(stage, train_batch_size=16)), *words)
     assert_sound(report, "ZeRO")
     assert any("offload_optimizer was turned off" in note for note in report["notes"])
+
+
+def test_fp16_whose_first_steps_overflow(job):
+    config = zero(2, fp16={"enabled": True, "initial_scale_power": 20})
+    save = 'print("skipped", trainer.deepspeed.skipped_steps > 2, "of", trainer.state.global_step < 20)'
+    folder = job('deepspeed="job.json", fp16=True, max_steps=10**6, save_strategy="no"', save, json=config)
+    report = rehearse(folder, "--ranks=2", "train.py")
+    assert (report["status"], report["findings"], "optimizer" in report["tried"]) == (0, [], True)
+    assert "skipped True of True" in report["printed"]
+
+
+@pytest.mark.parametrize(("asked", "fits"), [(8, True), (4, False)])
+def test_a_config_for_more_ranks_is_fitted_without_the_stand_ins_for_a_cpu(tmp_path, asked, fits):
+    from transformers import TrainingArguments
+    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
+
+    def mismatches():
+        config = HfTrainerDeepSpeedConfig(zero(2, train_batch_size=16))
+        unset_hf_deepspeed_config()
+        config.trainer_config_process(TrainingArguments(str(tmp_path), per_device_train_batch_size=2))
+        return config.mismatches
+
+    assert "train_batch_size" in mismatches()[0]
+    with on_fewer_ranks(print, asked):
+        assert (mismatches() == []) == fits
 
 
 @slow

@@ -14,7 +14,8 @@ from outsan.checks import checking
 from outsan.checks.facts import Accumulation, Evaluation, Generation, MetricMissing, Resumed, Uncompared
 from outsan.checks.journal import Journal, Missing
 from outsan.checks.remedies import Remedy
-from outsan.checks.stages import callbacks, data, dry_training, generation, ranks, tokens
+from outsan.checks.run_facts import all_frozen
+from outsan.checks.stages import callbacks, data, dry_training, faults, generation, gpu, ranks, tokens
 from outsan.checks.stages.datasets import by_source
 from outsan.checks.stages.dry_run import uncompiled
 from outsan.checks.stages.evaluating import Evaluating
@@ -24,6 +25,7 @@ from outsan.checks.stages.run import Run, WholeSets
 from outsan.checks.stages.saving import Saving
 from outsan.checks.stages.short_run import ShortRun
 from outsan.checks.stages.updates import Updates
+from outsan.checks.weight_facts import Unoptimized
 from outsan.scripts.trainers import Call
 from outsan.training.patch import patch
 
@@ -63,19 +65,22 @@ class Rehearsal:
         checkpoint = arguments.pop("resume_from_checkpoint", None)
         self._seen.add((id(trainer), "evaluate", id(trainer.eval_dataset)))
         with self._guarding(trainer, journal) as run:
+            seen = len(journal)
+            gpu.apply_kernels(trainer)
             examples = self._scan(
                 trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset
             )
             examples.repair(trainer)
             self.reloading = reloading = Reloading(run)
-            self._dry(trainer, partial(self._check, call))
+            self._dry(trainer, partial(self._check, call, examples.read))
 
             short, saving, evaluating = ShortRun(run), Saving(run), Evaluating(run)
             updates = Updates(run, short, reloading.before_training)
             result = short.train(partial(call.method, **arguments), checkpoint)
             if result is None and not run.may_retry:
                 return None
-            updates.record()
+            with faults.measuring(journal, Unoptimized):
+                updates.record()
             if trainer.eval_dataset is not None and not evaluating.done:
                 trainer.evaluate(ignore_keys=arguments.get("ignore_keys_for_eval"))
             reloading.final_save(trainer, updates.learning, saving.save_final_model())
@@ -83,7 +88,9 @@ class Rehearsal:
             if trainer.state.best_metric is not None and not journal.of(MetricMissing):
                 journal.tried("best-model")
             if trainer.args.save_strategy != "no" and not trainer.args.save_only_model and not self.handover:
-                if saved := saving.checkpoints.get(short.checkpoint_step):
+                if all_frozen(journal[seen:]):
+                    journal.add(Missing(Resumed, "every weight is frozen"))
+                elif saved := saving.checkpoints.get(short.checkpoint_step):
                     self.handover = Handover(
                         saved, short.state, examples, run.remedies, short.optimizer_fails
                     )
@@ -136,28 +143,33 @@ class Rehearsal:
             yield run
 
     def _scan(self, trainer: Any, **holders: Any) -> data.Examples:
-        start, seconds = time.monotonic(), max(self._time.seconds, 0) * _READING_SHARE
-        examine = partial(data.examine, trainer, by_source(**holders), seconds, self._journal)
-        examples = ranks.on_main_rank(self._journal, examine)
-        self._time.seconds -= min(time.monotonic() - start, seconds)
-        return examples
+        with self._reading() as seconds:
+            examine = partial(data.examine, trainer, by_source(**holders), seconds, self._journal)
+            return ranks.on_main_rank(self._journal, examine)
 
-    def _check(self, call: Call) -> None:
+    @contextmanager
+    def _reading(self) -> Iterator[float]:
+        """Gives the seconds for reading data, and takes those that were used from the time that is left."""
+        start, seconds = time.monotonic(), max(self._time.seconds, 0) * _READING_SHARE
+        yield seconds
+        self._time.seconds -= min(time.monotonic() - start, seconds)
+
+    def _check(self, call: Call, rows: int) -> None:
         """What `check` does, and the dry runs that are too strict or too slow for it."""
         trainer, journal, seen = call.trainer, self._journal, len(self._journal)
         request = None if trainer.eval_dataset is None else self._request(call)
         training = checking.check_trainer(trainer, request, journal)
-        with journal.during("backward"), journal.recording(Accumulation):
+        with journal.during("backward"), faults.measuring(journal, Accumulation):
             dry_training.accumulate(training, journal)
-        with journal.during("backward"):
-            tokens.examine(training, self._show, journal)
+        with journal.during("backward"), self._reading() as seconds:
+            tokens.examine(training, self._show, rows, seconds, journal)
 
         evaluations = [fact for fact in journal[seen:] if isinstance(fact, Evaluation)]
         met = [
             each.incurable for each in evaluations if each.incurable and "generate" in each.incurable.within
         ]
         if met or (generation.applies(trainer.model) and not any(each.generates for each in evaluations)):
-            with journal.during("generate"), journal.recording(Generation):
+            with journal.during("generate"), faults.measuring(journal, Generation):
                 generation.generate(training, next(iter(met), None), journal)
 
     def _request(self, call: Call) -> Any:

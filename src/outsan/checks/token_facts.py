@@ -97,13 +97,39 @@ class Example(NamedTuple):
     closed: bool
     excerpt: str
 
+    @property
+    def is_unfinished(self) -> bool:
+        return not (self.closed and self.counted)
+
 
 class Given(NamedTuple):
-    """The rows that a trainer which prepares its own data was given and kept, and whether they were text."""
+    """The rows that a trainer which prepares its own data was given and kept, and whether they were text.
+
+    `longest` is the most tokens that one had before the trainer cut it, or 0 if that was not seen.
+    """
 
     rows: int
     kept: int
     as_text: bool
+    longest: int = 0
+
+
+class Truncation(NamedTuple):
+    """Of the examples that were `read`, `cut` end at the `length` of the longest, and `empty` have no label.
+
+    Attributes:
+        answers: Those of them that have a prompt, and have certainly lost the end of their answer.
+        fit: The length that would cut none, if that is known.
+        excerpt: One of them, as in `Example`.
+    """
+
+    length: int
+    read: int
+    cut: int
+    empty: int
+    answers: int
+    fit: int | None
+    excerpt: str
 
 
 class Examples(NamedTuple):
@@ -119,6 +145,7 @@ class Examples(NamedTuple):
         ends: The end tokens.
         limit: The trainer's own limit on their length.
         split: Whether the trainer goes on with a long example in another row.
+        overall: What a limit cuts among all the rows that the scan has read, if these examples hint at one.
     """
 
     examples: list[Example]
@@ -131,6 +158,43 @@ class Examples(NamedTuple):
     limit: int | None
     split: bool
     given: Given | None
+    overall: Truncation | None = None
+
+    def truncation(self, uncut: int = 0) -> Truncation:
+        """What a limit cuts among these examples. `uncut` is the most tokens that one had before."""
+        length, (cut, certain) = max(each.length for each in self.examples), self._cut()
+        fit = max(uncut, self.given.longest if self.given else 0)
+        return Truncation(
+            length,
+            len(self.examples),
+            len(cut),
+            empty=sum(each.counted == 0 for each in cut),
+            # Where all of the text counts, it may be a document that has no answer at its end.
+            answers=sum(each.prompt > 1 for each in cut) if certain else 0,
+            fit=fit if fit > length else None,
+            excerpt=next((each.excerpt for each in cut if each.excerpt), ""),
+        )
+
+    def _cut(self) -> tuple[list[Example], bool]:
+        """The examples that a limit has ended, and whether that is certain. Blocks have one length too."""
+        longest = max(each.length for each in self.examples)
+        full = [each for each in self.examples if each.length == longest]
+        cut = [each for each in full if each.is_unfinished]
+        if longest == self.limit and self.given and self.given.as_text:
+            return cut, True
+        shorter = [each for each in self.examples if each.length < longest]
+        # Blocks of packed conversations begin within an answer, or go on after one.
+        if len(cut) < 2 or any(each.prompt <= 1 for each in full):
+            return [], False
+        if shorter and all(each.closed for each in shorter):
+            return [each for each in cut if not each.ends_counted], True
+        if any(each.ends_counted for each in cut):
+            return [], False
+        if empty := [each for each in cut if each.counted == 0]:
+            return (cut if len(cut) > len(shorter) else empty), 2 * len(empty) > len(cut)
+        # Answers of one length may well be whole. Those of many lengths do not end in one place by chance.
+        varied = len({each.counted for each in cut}) > 2
+        return (cut if varied and len(cut) > len(shorter) else []), not shorter and len(cut) >= 8
 
 
 class Shown(NamedTuple):

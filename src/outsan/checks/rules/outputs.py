@@ -21,6 +21,7 @@ from outsan.checks.rules.rule import (
     subject,
     warning,
 )
+from outsan.checks.rules.training import skip_if_training_fails_alike
 from outsan.checks.weight_facts import Rows
 from outsan.plain.sizes import size
 
@@ -132,6 +133,7 @@ def eval_step(evaluation: Evaluation, journal: Journal) -> Iterator[Finding]:
         in_generate = "generate" in failure.within and journal.of(Generation)
         in_preprocess = "preprocess" in failure.within and raised_in(journal, "metrics")
         if not (in_generate or in_preprocess or any(rows.show(failure) for rows in journal.of(BadRows))):
+            skip_if_training_fails_alike(failure, journal)
             yield failed("Evaluation fails", failure, _INCURABLE)
     elif failure := evaluation.failure:
         for each in _OF_OUTPUTS:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from outsan.checks.facts import Evaluation, Generation, Raised
-from outsan.checks.journal import Journal, Skipped
+from outsan.checks.journal import Inconclusive, Journal, Skipped
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import failed, in_doubt, raised_in, rule
+from outsan.checks.rules.training import FROZEN, skip_if_training_fails_alike
+from outsan.checks.run_facts import Overflowed, ScratchFull, all_frozen
 
 _OWN_OPTIMIZER = 'trainer.args.optim = "adamw_torch"  # Or install the package that the error names.'
 _SHORTENED = "The run was shortened, which may be the cause, and there was no time to find out."
@@ -15,9 +17,19 @@ _SHORTENED = "The run was shortened, which may be the cause, and there was no ti
 
 @rule("optimizer-step", "optimizer", "optimizer step", stage="optimizer")
 def optimizer_step(raised: Raised, journal: Journal) -> Iterator[Finding]:
+    if all_frozen(journal):
+        raise Skipped(FROZEN)
     what = f"The optimizer or its scheduler cannot {'be built' if raised.part == 'optimizer' else 'step'}"
     uninstalled = "ImportError" in raised.failure.kinds or "install" in raised.failure.text
     yield failed(what, raised.failure, _OWN_OPTIMIZER if uninstalled else "")
+
+
+@rule("optimizer-step", Overflowed, stage="optimizer")
+def never_stepped(overflowed: Overflowed, journal: Journal) -> Iterator[Finding]:
+    raise Inconclusive(
+        f"the gradients overflow in each of {overflowed.steps} steps, so fp16's scaler skips them "
+        "all; train with bf16=True, or in float32"
+    )
 
 
 @rule("callback-step", "callback", stage="optimizer")
@@ -40,6 +52,7 @@ def callback_step(raised: Raised, journal: Journal) -> Iterator[Finding]:
 
 @rule("generate-step", Generation, stage="generate")
 def generate_step(generation: Generation, journal: Journal) -> Iterator[Finding]:
+    skip_if_training_fails_alike(generation.failure, journal)
     if generation.in_evaluation:
         yield failed("generate fails in evaluation", generation.failure, generation.cure)
     else:
@@ -54,4 +67,4 @@ def lacks_metrics(journal: Journal) -> bool:
 
 def lacks_files(journal: Journal) -> bool:
     """Whether a failure has left the run without a checkpoint."""
-    return raised_in(journal, "checkpoint")
+    return raised_in(journal, "checkpoint") or bool(journal.of(ScratchFull))

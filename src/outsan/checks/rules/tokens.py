@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from outsan.checks.journal import Journal, Note, Skipped
+from outsan.checks.journal import Journal, Skipped
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import error, in_doubt, rule, warning
 from outsan.checks.token_facts import Example, Examples, Influence, Leak, Lookahead, Targets
+from outsan.scripts.replaced import Replaced
 
 _UNKNOWN_LOSS = "the loss of the batch that was tried is not one on its tokens"
 
@@ -149,46 +150,33 @@ def truncated_targets(fact: Examples, journal: Journal) -> Iterator[Finding]:
         return
     if not fact.collated:
         raise Skipped("the training step makes or changes the examples, so their full length is not known")
-    limit, (cut, certain) = max(each.length for each in fact.examples), _cut(fact)
-    rows, kept, _ = fact.given or (1, 1, False)
-    if not cut and kept >= rows:
+    found = fact.overall or fact.truncation()
+    rows, kept = fact.given[:2] if fact.given else (1, 1)
+    if not found.cut and kept >= rows:
         return
-    parts = [f"the trainer dropped {rows - kept:,} of {rows:,} rows, since no answer was left"] * (
-        kept < rows
+    parts = []
+    if kept < rows:
+        parts.append(f"the trainer dropped {rows - kept:,} of {rows:,} rows, since no answer was left")
+    if found.cut:
+        empty = f", {found.empty:,} to no label at all" if found.empty else ""
+        parts.append(f"{found.cut:,} of the {found.read:,} examples that were read are cut short{empty}")
+    message = (
+        f"At a length limit of {found.length if found.cut else fact.limit:,} tokens, {', and '.join(parts)}."
     )
-    if cut:
-        empty = sum(each.counted == 0 for each in cut)
-        parts.append(f"{_share(cut, fact)} are cut short" + f", {empty:,} to no label at all" * bool(empty))
-    message = f"At a length limit of {limit if cut else fact.limit:,} tokens, {', and '.join(parts)}."
-    fix = "# Raise max_length where the text is tokenized, or set it to None. Or shorten the prompts."
-    if fact.limit:
-        fix = f"# Raise max_length={fact.limit} in the trainer's config, or set max_length=None."
-    # Where all of the text counts, it may be a document that has no answer at its end.
-    lost = sum(each.prompt > 1 for each in cut) / len(fact.examples) if certain else 0
-    most = 1 - kept / rows * (1 - lost) > 0.5
-    yield _showing((error if most else warning)("labels", message, fix), cut[0].excerpt if cut else "")
-
-
-def _cut(fact: Examples) -> tuple[list[Example], bool]:
-    """The examples that a limit has ended, and whether that is certain. Blocks have one length too."""
-    longest = max(each.length for each in fact.examples)
-    full = [each for each in fact.examples if each.length == longest]
-    cut = [each for each in full if not (each.closed and each.counted)]
-    if longest == fact.limit and fact.given and fact.given.as_text:
-        return cut, True
-    shorter = [each for each in fact.examples if each.length < longest]
-    # Blocks of packed conversations begin within an answer, or go on after one.
-    if len(cut) < 2 or any(each.prompt <= 1 for each in full):
-        return [], False
-    if shorter and all(each.closed for each in shorter):
-        return [each for each in cut if not each.ends_counted], True
-    if any(each.ends_counted for each in cut):
-        return [], False
-    if empty := [each for each in cut if each.counted == 0]:
-        return (cut if len(cut) > len(shorter) else empty), 2 * len(empty) > len(cut)
-    # Answers of one length may well be whole. Those of many lengths do not all end in one place by chance.
-    varied = len({each.counted for each in cut}) > 2
-    return (cut if varied and len(cut) > len(shorter) else []), not shorter and len(cut) >= 8
+    if found.fit:
+        message += f" The longest has {found.fit:,} tokens."
+    else:
+        message += " Their full length is not known, since they were cut as they were tokenized."
+    where = "in the trainer's config" if fact.limit else "where the tokens are cut"
+    fix = (
+        f"# Set max_length={found.fit} {where}."
+        if found.fit
+        else f"# Raise max_length {where}, or set it to None."
+    )
+    most = 1 - kept / rows * (1 - found.answers / found.read) > 0.5
+    yield _showing(
+        (error if most else warning)("labels", message, f"{fix} Or shorten the prompts."), found.excerpt
+    )
 
 
 @rule("examples-leak", Leak, stage="backward")
@@ -206,9 +194,9 @@ def examples_leak(leak: Leak, journal: Journal) -> Iterator[Finding]:
         )
         yield error("input_ids", f"{message} Each prediction depends on the rest of its batch.", fix)
         return
-    replaced = [note.text for note in journal.of(Note) if note.text.startswith("--tiny:")]
-    if any("attn_implementation" in text for text in replaced) and (leak.remedy or leak.on_kernels):
-        raise Skipped("the attention that keeps packed examples apart was replaced under --tiny")
+    replaced = {each.part for each in journal.of(Replaced)}
+    if "attention" in replaced and (leak.remedy or leak.on_kernels):
+        raise Skipped("the attention that keeps packed examples apart needs a GPU, and was replaced")
     fix = (
         "# Use a collator that gives each example a row of its own, and switch off packing and padding_free."
     )
@@ -227,10 +215,9 @@ def examples_leak(leak: Leak, journal: Journal) -> Iterator[Finding]:
     finding = error(
         "input_ids", f"{message} The batch marks them as separate, and the model ignores that.", fix
     )
-    kernels = replaced and leak.on_kernels and not leak.remedy
-    yield in_doubt(
-        finding, "The model's GPU kernels, which did not run, may keep them apart." * bool(kernels)
-    )
+    if "gpu" in replaced and leak.on_kernels and not leak.remedy:
+        finding = in_doubt(finding, "The model's GPU kernels, which did not run, may keep them apart.")
+    yield finding
 
 
 @rule("sees-future", Lookahead, stage="backward")

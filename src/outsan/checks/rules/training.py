@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from outsan.checks.facts import (
@@ -15,13 +16,24 @@ from outsan.checks.facts import (
     Training,
     UnsetAttribute,
 )
+from outsan.checks.failure import Failure
 from outsan.checks.journal import Journal, Skipped
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import PATCH, by_field, ddp_option, error, failed, rule, subject, warning
+from outsan.checks.run_facts import all_frozen
 
+FROZEN = "every weight is frozen"
 _NO_BROADCAST = ddp_option("broadcast_buffers", False, "Each rank then keeps its own statistics.")
-_UNFREEZE_ADAPTERS = (
+_PEFT_WEIGHT = re.compile(r"lora_A\.[^.]+\.weight")
+# Only the active one. TRL keeps a frozen copy as the reference, and a run that trains it too cannot resume.
+_UNFREEZE_ACTIVE_ADAPTER = (
     "# Load a saved adapter with is_trainable=True, and freeze the model before adding one. Or:\n"
+    "for module in model.modules():\n"
+    '    if hasattr(module, "lora_A"):\n'
+    "        module.set_adapter(module.active_adapters)"
+)
+_UNFREEZE_ADAPTERS = (
+    "# Freeze the model before adding an adapter. Or:\n"
     "for name, weight in model.named_parameters():\n"
     '    if "lora_" in name:\n'
     "        weight.requires_grad_(True)"
@@ -36,18 +48,26 @@ NEW_OPTIMIZER = (
 def train_step(training: Training, journal: Journal) -> Iterator[Finding]:
     """A forward and backward in training mode fails."""
     failure = training.failure
-    if failure and not any(rows.show(failure) for rows in journal.of(BadRows)):
-        fixes = (
-            _assignment(read)
-            for read in journal.of(UnsetAttribute)
-            if read.met and read.name == failure.missing
-        )
-        what = "A training step" if training.batches else "Loading a training batch"
-        yield failed(f"{what} fails", failure, next(fixes, ""), failure.module or "")
+    if not failure or any(rows.show(failure) for rows in journal.of(BadRows)):
+        return
+    if any(read.met and read.name == failure.missing for read in journal.of(UnsetAttribute)):
+        raise Skipped("the step stops at an attribute that nothing sets")
+    if training.batches and all_frozen([training]):
+        raise Skipped(FROZEN)
+    what = "A training step" if training.batches else "Loading a training batch"
+    yield failed(f"{what} fails", failure, path=failure.module or "")
+
+
+def skip_if_training_fails_alike(failure: Failure, journal: Journal) -> None:
+    """A fault of the forward pass stops evaluation and generation too, and is one finding."""
+    if any(each.failure and each.failure.gist == failure.gist for each in journal.of(Training)):
+        raise Skipped("it fails in the same way as the training step")
 
 
 @rule("train-step", "step", "train", stage="optimizer")
 def train_step_in_the_run(raised: Raised, journal: Journal) -> Iterator[Finding]:
+    if raised.part == "step" and all_frozen(journal):
+        raise Skipped(FROZEN)
     yield failed(f"Training step {raised.path} fails" if raised.path else "train() fails", raised.failure)
 
 
@@ -58,7 +78,13 @@ def unset_attribute(read: UnsetAttribute, journal: Journal) -> Iterator[Finding]
     if read.reader != read.built:
         message += f" It stands in for {read.built} under other settings."
     path = f"{read.module}.{read.name}".lstrip(".")
-    yield (error if read.met else warning)(path, message, _assignment(read), read.place)
+    failures = [
+        run.failure for run in journal.of(Training) if run.failure and run.failure.missing == read.name
+    ]
+    if read.met and failures:
+        yield failed(f"{message} A training step fails", failures[0], _assignment(read), path)
+    else:
+        yield (error if read.met else warning)(path, message, _assignment(read), read.place)
 
 
 def _assignment(read: UnsetAttribute) -> str:
@@ -148,12 +174,11 @@ def no_learning(training: Training, journal: Journal) -> Iterator[Finding]:
     outcomes = training.outcomes
     moved = {name for outcome in outcomes for name, norm in outcome.norms.items() if norm != 0}
     if not any(training.trainable.values()):
-        has_adapters = any("lora_" in name for name in training.trainable)
-        fix = (
-            _UNFREEZE_ADAPTERS
-            if has_adapters
-            else "model.requires_grad_(True)  # Or only the parts to train."
-        )
+        fix = "model.requires_grad_(True)  # Or only the parts to train."
+        if any(map(_PEFT_WEIGHT.search, training.trainable)):
+            fix = _UNFREEZE_ACTIVE_ADAPTER
+        elif any("lora_" in name for name in training.trainable):
+            fix = _UNFREEZE_ADAPTERS
         yield error("", "Every weight is frozen.", fix)
     elif not outcomes:
         raise Skipped("the training step fails")

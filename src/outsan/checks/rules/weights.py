@@ -8,11 +8,13 @@ from collections.abc import Iterator
 
 from outsan.checks.facts import Training
 from outsan.checks.failure import NOWHERE
-from outsan.checks.journal import Journal, Note, Skipped
+from outsan.checks.journal import Inconclusive, Journal, Skipped
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import error, failed, in_doubt, percent, raised_in, rule, subject, warning
-from outsan.checks.rules.training import NEW_OPTIMIZER, no_learning
+from outsan.checks.rules.training import FROZEN, NEW_OPTIMIZER, no_learning
+from outsan.checks.run_facts import ScratchFull, all_frozen
 from outsan.checks.weight_facts import Cause, Reloaded, Rounding, Unoptimized
+from outsan.scripts.replaced import Replaced
 
 # Outputs that are closer than this, relative to their size, may differ only by rounding.
 _NOISE, _NOISE_IN_16_BITS = 1e-3, 0.1
@@ -53,6 +55,8 @@ def untrained_weights(left: Unoptimized, journal: Journal) -> Iterator[Finding]:
     """A weight gets a gradient and is not in the optimizer."""
     if raised_in(journal, "optimizer", "optimizer step"):
         raise Skipped("the optimizer fails")
+    if all_frozen(journal):
+        raise Skipped(FROZEN)
     if any(any(no_learning.find(each, journal)) for each in journal.of(Training) if each.outcomes):
         return
     registered = [name for name in left.sizes if name not in left.unregistered]
@@ -76,13 +80,21 @@ def lost_updates(rounding: Rounding, journal: Journal) -> Iterator[Finding]:
     """Most updates, or all of one weight's, round away in its dtype at the run's peak learning rate."""
     dtype, rate, lost, stuck, adapter = rounding
     if lost > 0.5 or stuck:
-        if adapter and _noted(journal, "--tiny"):
+        if adapter and Replaced("model") in journal.of(Replaced):
             raise Skipped("a twin's adapter is narrower, so it starts from larger values than the real one")
         message = (
             f"A step at the peak learning rate of {rate:g} leaves {percent(lost)} of the values that have a "
             f"gradient unchanged. Their updates round away in {dtype}."
         )
         yield warning("", message + (f" {subject(stuck)} does not move at all." if stuck else ""), _FLOAT32)
+
+
+@rule("save-step", ScratchFull, stage="save")
+def no_room_to_save(full: ScratchFull, journal: Journal) -> Iterator[Finding]:
+    raise Inconclusive(
+        f"the rehearsal saves to {full.folder}, which is full; set TMPDIR to a folder with room for a "
+        "checkpoint and two copies of the model, or use --tiny"
+    )
 
 
 @rule("reload-differs", Reloaded, stage="reload")
@@ -96,6 +108,12 @@ def reload_differs(save: Reloaded, journal: Journal) -> Iterator[Finding]:
         yield dataclasses.replace(finding, file=save.place[0], line=save.place[1])
 
 
+def is_reported_lost(names: list[str], save: Reloaded, journal: Journal) -> bool:
+    """Whether `reload-differs` is an error for this save, and covers all these weights."""
+    covered = set(names) <= save.weights.keys()
+    return covered and any(finding.severity == "error" for finding in reload_differs.find(save, journal))
+
+
 def _lost_in_the_save(save: Reloaded) -> Finding | None:
     what = "What save_model writes" if save.place == NOWHERE else "What the script saves"
     if save.empty:
@@ -105,7 +123,10 @@ def _lost_in_the_save(save: Reloaded) -> Finding | None:
         return failed(f"{what} cannot be loaded {save.way}", save.failure, _fix(save, []))
     by_cause = {cause: [n for n, d in save.weights.items() if d.cause == cause] for cause in _CAUSES}
     by_cause = {cause: names for cause, names in by_cause.items() if names}
-    changed = (save.outputs or 0) > (_NOISE_IN_16_BITS if save.rounded else _NOISE)
+    noise = _NOISE_IN_16_BITS if save.rounded else _NOISE
+    if save.rounding is not None:
+        noise = min(noise, max(2 * save.rounding, _NOISE))
+    changed = (save.outputs or 0) > noise
     if not (changed or "trained" in by_cause):
         return None
 
@@ -123,14 +144,32 @@ def _lost_in_the_save(save: Reloaded) -> Finding | None:
     lost = [name for names in by_cause.values() for name in names]
     finding = error(next(iter(lost), ""), " ".join(sentences), _fix(save, lost))
     repeatable = save.adapter and by_cause.keys() <= {"frozen", "absent"} if by_cause else save.patched
-    return in_doubt(
-        finding, "That is harmless if whoever loads it repeats the script's changes." * repeatable
+    if repeatable:
+        return in_doubt(finding, "That is harmless if whoever loads it repeats the script's changes.")
+    return finding
+
+
+def undo_overrides(save: Reloaded, names: list[str]) -> str:
+    """The fix for each `state_dict` that leaves out some of these weights, or any if loading fails."""
+    if save.failure:
+        paths = [path for path, left_out in save.overriding.items() if left_out]
+    else:
+        paths = [path for path, left_out in save.overriding.items() if left_out.intersection(names)]
+    if not paths:
+        return ""
+    return (
+        "# An override of state_dict leaves weights out, or renames them. Delete it. Or undo it:\n"
+        "import torch\n"
+        f"for module in map(model.get_submodule, {paths!r}):\n"
+        "    module.state_dict = torch.nn.Module.state_dict.__get__(module)"
     )
 
 
 def _fix(save: Reloaded, names: list[str]) -> str:
     if save.sharded and (save.failure or len(names) > 1):
         return _GATHER
+    if fix := undo_overrides(save, names):
+        return fix
     if save.compiled:
         return "# torch.compile(module) renames its weights. Call module.compile(), which works in place."
     if any(".base_layer." in name and save.weights[name].cause == "absent" for name in names):
@@ -160,7 +199,7 @@ def _lacks_the_training(save: Reloaded, journal: Journal) -> Finding | None:
         f"Training changed the outputs by {percent(effect)}. Those of the save differ from the trained "
         f"model's by {percent(from_trained)}, and from the untrained model's by {percent(from_untrained)}."
     )
-    if _noted(journal, "--tiny: The adapter"):  # It may be that one which was merged.
+    if Replaced("adapter") in journal.of(Replaced):  # It may be that one which was merged.
         return None
     if from_untrained < effect / 4:
         finding = error(
@@ -176,7 +215,3 @@ def _lacks_the_training(save: Reloaded, journal: Journal) -> Finding | None:
             "", f"The merged model that the script saves is not the trained one. {evidence}", _MERGE
         )
     return None
-
-
-def _noted(journal: Journal, start: str) -> bool:
-    return any(note.text.startswith(start) for note in journal.of(Note))

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from outsan.checks.failure import NOWHERE, Place, failure_of
 from outsan.checks.journal import Skipped
+from outsan.checks.stages import faults
 from outsan.checks.stages.datasets import is_one_shot, is_stream, select
 from outsan.training.leaves import same, tensors
 from outsan.training.options import IGNORED
@@ -55,6 +56,7 @@ def draw(dataset: Any, size: int, make_loader: Callable[[Any], Iterable[Any]]) -
     return drawn
 
 
+@faults.own()
 def choose(drawn: list[Batch]) -> list[Batch]:
     order = sorted(range(len(drawn)), key=lambda index: _extent(drawn[index]))
     chosen = {order[0], order[-1], len(drawn) - 1}
@@ -98,6 +100,7 @@ def _extent(batch: Batch) -> tuple[int, list[torch.Size]]:
 class Copy:
     """A copy of a batch, for a run that may edit it. `inputs` is what to run."""
 
+    @faults.own()
     def __init__(self, batch: Batch) -> None:
         self.batch, originals = batch, tensors(batch.inputs)
         # deepcopy itself refuses a tensor that is part of a graph.
@@ -105,6 +108,7 @@ class Copy:
         self.inputs = copy.deepcopy(batch.inputs, dict(clones))
         self.tensors = {path: clones[id(tensor)] for path, tensor in originals.items()}
 
+    @faults.own()
     def edited(self) -> list[str]:
         originals = tensors(self.batch.inputs)
         return [path for path, tensor in self.tensors.items() if not same(originals[path], tensor)]

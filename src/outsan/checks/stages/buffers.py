@@ -11,12 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from outsan.checks.facts import SavedBuffers
 from outsan.checks.journal import Journal, Skipped
+from outsan.checks.stages import faults
 from outsan.checks.stages.batches import Copy
 from outsan.checks.stages.dry_training import DryTraining
 from outsan.training.ddp import broadcast_buffers, constants
 from outsan.training.leaves import address
 
 
+@faults.own()
 def watch(training: DryTraining, journal: Journal) -> None:
     trainer = training.trainer
     if not broadcast_buffers(training.model) or (trainer and trainer.args.ddp_broadcast_buffers is False):
@@ -38,6 +40,7 @@ def _overwritten(training: DryTraining) -> list[str]:
     names: dict[int, str] = {}
     overwritten = set()
 
+    @faults.own()
     def begin_forward(*_: object) -> None:
         nonlocal forwards, names
         forwards += 1
@@ -53,13 +56,15 @@ def _overwritten(training: DryTraining) -> list[str]:
             overwritten.add(name)
         return tensor
 
-    try:
-        with training.stepping() as step:
-            training.model.register_forward_pre_hook(begin_forward)
-            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-                step(Copy(training.batches[-1]).inputs)
-    except Exception as error:  # `torch.func` refuses to run under the hooks.
-        raise Skipped(f"the step cannot be watched: {error}") from error
+    with training.stepping() as step:
+        training.model.register_forward_pre_hook(begin_forward)
+        inputs = Copy(training.batches[-1]).inputs
+        # `torch.func` refuses to run under the hooks.
+        with (
+            faults.probe("the step cannot be watched"),
+            torch.autograd.graph.saved_tensors_hooks(pack, unpack),
+        ):
+            step(inputs)
     return [name for name in broadcast_buffers(training.model) if name in overwritten]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from outsan.checks.facts import BadRows
 from outsan.checks.journal import Journal, Missing, Skipped
+from outsan.checks.stages import faults
 from outsan.checks.stages.datasets import Source, Stream, is_arrow, is_stream, select
 from outsan.checks.stages.probing import Probe, loader_of, probing
 from outsan.checks.stages.scan import scan
@@ -46,10 +47,12 @@ class Examples:
     Attributes:
         repairs: One for each dataset with bad rows.
         random: Whether the same training rows give another batch each time, as with masking or augmentation.
+        read: The number of training rows that were read.
     """
 
     repairs: dict[Source, Repair] = field(default_factory=dict)
     random: bool = False
+    read: int = 0
 
     def repair(self, trainer: Any) -> None:
         for source, repair in self.repairs.items():
@@ -60,13 +63,15 @@ def examine(trainer: Any, datasets: Mapping[Source, Any], seconds: float, journa
     """Scan each of the datasets, and try its extreme rows. Each leaves its spare time to the next."""
     examples, end = Examples(), time.monotonic() + seconds
     for position, (source, dataset) in enumerate(datasets.items()):
-        with journal.during("data"), journal.recording(BadRows), same_random_state():
+        with journal.during("data"), faults.measuring(journal, BadRows), same_random_state():
             loader = loader_of(trainer, source, dataset)
             args, now = trainer.args, time.monotonic()
             per_step = (args.train_batch_size * args.gradient_accumulation_steps) if source.trains else 0
             limit = max(args.max_steps, 0) * per_step * args.world_size or None
             scanned = scan(loader.dataset, str(source), now + (end - now) / (len(datasets) - position), limit)
             journal.tried("data")
+            if source == Source("train_dataset"):
+                examples.read = scanned.read
             total = f" of the {len(loader.dataset):,}" if isinstance(loader.dataset, Sized) else ""
             journal.note(f"Read {scanned.read:,}{total} rows of {source}.")
             if not scanned.complete:

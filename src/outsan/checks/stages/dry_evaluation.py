@@ -17,7 +17,7 @@ from outsan.caches import CACHE_FIELD, CACHE_SPELLINGS, is_cache
 from outsan.checks.facts import Evaluation, EvaluationStep, Leaf, Memory
 from outsan.checks.failure import Failure, named
 from outsan.checks.journal import Journal, Skipped
-from outsan.checks.stages import dry_run, memory
+from outsan.checks.stages import dry_run, faults, memory
 from outsan.checks.stages.batches import Batch, Copy, call, locate_edits, sample
 from outsan.errors import OutsanError
 from outsan.plain import describe
@@ -96,7 +96,7 @@ def of_trainer(trainer: Any, request: Request, journal: Journal) -> None:
     journal.add(evaluation)
     journal.tried("evaluate", *["generate"] * evaluation.generates)
     if not one_by_one:
-        with journal.recording(Memory):
+        with faults.measuring(journal, Memory):
             journal.add(memory.project(trainer, request.dataset, evaluation, loop.bytes_per_example))
 
 
@@ -150,6 +150,7 @@ class _Loop:
         )
 
 
+@faults.own()
 def _prepare(trainer: Any, request: Request) -> None:
     args = trainer.args
     if trainer.compute_metrics is not None:
@@ -220,6 +221,7 @@ def _observe(
     undo.wrap(trainer, "preprocess_logits_for_metrics", preprocess)
 
 
+@faults.own()
 def _tree(output: object) -> list[tuple[str, str]]:
     try:
         return describe.lines(output)
@@ -227,6 +229,7 @@ def _tree(output: object) -> list[tuple[str, str]]:
         return []
 
 
+@faults.own()
 def _kept_by_trainer(model: nn.Module, output: object, ignore_keys: list[str] | None) -> dict[str, Leaf]:
     config = getattr(model, "config", None)
     if ignore_keys is None and config is not None:
@@ -264,6 +267,7 @@ def _output_leaves(output: object, ignored: Collection[str] = ()) -> Iterator[tu
     return leaves(output)
 
 
+@faults.own()
 def _by_output_path(predictions: object, outputs: list[object]) -> dict[str, Leaf]:
     """Outline `predictions`, calling each leaf that comes from the model's output by its path there."""
 
@@ -279,6 +283,7 @@ def _by_output_path(predictions: object, outputs: list[object]) -> dict[str, Lea
     return _outline(((candidates.get(identity(leaf)) or [path]).pop(0), leaf) for path, leaf in found)
 
 
+@faults.own()
 def _outline(found: Iterable[tuple[str, object]]) -> dict[str, Leaf]:
     def outline(leaf: object) -> Leaf:
         if isinstance(leaf, torch.Tensor):

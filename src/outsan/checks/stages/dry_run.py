@@ -15,6 +15,7 @@ from torch import nn
 
 from outsan.checks.failure import MODULE
 from outsan.checks.journal import Skipped
+from outsan.checks.stages import gpu
 from outsan.errors import OutsanWarning
 from outsan.training.bounds import checked_indices
 from outsan.training.overrides import Overrides
@@ -25,23 +26,29 @@ _SHARDED = ("FSDPModule", "FullyShardedDataParallel")
 
 
 @contextmanager
-def of_model(model: nn.Module, *others: object) -> Iterator[None]:
-    """Within this context the model can be run freely."""
+def of_model(model: nn.Module, *others: object, moves: bool = False) -> Iterator[None]:
+    """Within this context the model can be run freely. It `moves` if it will be sent to a GPU there."""
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise Skipped("running the model would initialise its lazy modules; run one forward first")
     if any(cls.__name__ in _SHARDED for module in model.modules() for cls in type(module).__mro__):
         raise Skipped("FSDP keeps state that cannot be put back; check the model before it is sharded")
     if any(hasattr(weight, "ds_id") for weight in model.parameters()):
         raise Skipped("ZeRO-3 has sharded the model; run the check in one process")
+    on_gpu = moves or not all(weight.is_cpu for weight in model.parameters())
     with (
         restored(model, *others),
         uncompiled(model),
         _locating(model),
-        nullcontext() if all(weight.is_cpu for weight in model.parameters()) else checked_indices(model),
+        checked_indices(model) if on_gpu else nullcontext(),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
-        yield
+        try:
+            yield
+        except Exception as error:
+            if not gpu.is_out_of_memory(error):
+                raise
+            raise gpu.out_of_memory(error) from None
 
 
 @contextmanager
@@ -55,12 +62,16 @@ def of_trainer(trainer: Any, dataset: object) -> Iterator[None]:
     states = [state for state in (accelerator.state, args.distributed_state) if state is not None]
     parts = (accelerator, accelerator.gradient_state, trainer.callback_handler, trainer.data_collator)
     with (
-        of_model(trainer.model, trainer, options(trainer), dataset, *parts, *states),
+        gpu.within_the_jobs_memory(trainer),
+        of_model(
+            trainer.model, trainer, options(trainer), dataset, *parts, *states, moves=gpu.is_used(trainer)
+        ),
         warnings.catch_warnings(),
         TemporaryDirectory() as scratch,
     ):
         # `patch` gives each warning once. That is for the real run, and its record of them is put back.
         warnings.simplefilter("ignore", OutsanWarning)
+        gpu.place_model(trainer)
         # Each rank tries by itself. Otherwise a failure on one, or a call from one, would hang the others.
         for state in states:
             vars(state).update(distributed_type=type(kind).NO, num_processes=1, process_index=0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ from outsan.checks.facts import Accumulation, Training
 from outsan.checks.failure import Failure
 from outsan.checks.journal import Journal, Skipped
 from outsan.checks.remedies import Remedy
-from outsan.checks.stages import dry_run
+from outsan.checks.stages import dry_run, faults, gpu
 from outsan.checks.stages.batches import Batch, Copy, call, choose, draw, locate_edits
 from outsan.training.leaves import tensors
 from outsan.training.outcome import Outcome
@@ -35,6 +36,7 @@ class DryTraining:
     def __init__(self, model: nn.Module, trainer: Any = None, batches: list[Batch] | None = None) -> None:
         self.model, self.trainer, self.batches = model, trainer, batches or []
         self.drawn: list[Batch] = []
+        self._size: int = 0 if trainer is None else trainer._train_batch_size
         self.fact = Training(None if trainer is None else list(trainer.label_names))
 
     @contextmanager
@@ -60,7 +62,7 @@ class DryTraining:
             if held := {id(weight) for group in groups for weight in group["params"]}:
                 fact.optimized = {name for name, weight in weights.items() if id(weight) in held}
         try:
-            self._step_on_each_batch()
+            self._step_on_batches_that_fit()
         except Skipped:
             raise
         except Exception as error:
@@ -72,6 +74,17 @@ class DryTraining:
         journal.add(fact)
         journal.tried(*["forward"] * bool(fact.batches), *["backward"] * bool(fact.outcomes))
 
+    def _step_on_batches_that_fit(self) -> None:
+        """With `auto_find_batch_size`, halve the batch where `train` would make it smaller."""
+        while True:
+            try:
+                return self._step_on_each_batch()
+            except gpu.OutOfMemory:
+                if self._size <= 1 or not self.trainer.args.auto_find_batch_size:
+                    raise
+            self._size = math.ceil(self._size / 2)
+            self.fact.outcomes.clear()
+
     def _step_on_each_batch(self) -> None:
         trainer, fact, calls = self.trainer, self.fact, list[None]()
 
@@ -81,7 +94,8 @@ class DryTraining:
 
         with self.stepping() as step:
             if trainer is not None:
-                self.drawn = draw(trainer.train_dataset, trainer._train_batch_size, make_loader)
+                trainer._train_batch_size = self._size
+                self.drawn = draw(trainer.train_dataset, self._size, make_loader)
                 self.batches = choose(self.drawn)
             fact.batches, copies = len(self.batches), list(map(Copy, self.batches))
             self.model.register_forward_pre_hook(lambda *_: calls.append(None))
@@ -114,14 +128,15 @@ def accumulate(training: DryTraining, journal: Journal) -> None:
         raise Skipped("no training step gives a gradient")
 
     def norm(copies: int, remedy: Remedy | None = None) -> float:
-        try:
-            with training.stepping() as step:
-                if remedy:
-                    remedy.apply(training.trainer)
-                inputs = Copy(useful[0]).inputs
-                return copies * step(inputs, [inputs] * (copies - 1)).norm
-        except Exception as error:
-            raise Skipped(f"the step fails with {copies} accumulation steps: {error}") from error
+        with training.stepping() as step:
+            if remedy:
+                remedy.apply(training.trainer)
+            inputs = Copy(useful[0]).inputs
+            with faults.probe(f"the step fails with {copies} accumulation steps"):
+                size = copies * step(inputs, [inputs] * (copies - 1)).norm
+        if not math.isfinite(size):
+            raise Skipped("the gradient is not finite, as in the first steps under fp16")
+        return size
 
     if (alone := norm(1)) > 0:
         growth = norm(steps) / alone

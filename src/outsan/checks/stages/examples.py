@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from outsan.checks.report import marked
+from outsan.checks.stages import faults
 from outsan.checks.stages.influence import beside, example_numbers, is_tokens, token_key
 from outsan.checks.stages.targets import distance
 from outsan.checks.token_facts import Example
@@ -97,7 +98,7 @@ class Vocabulary:
             target = labels[labels != IGNORED].tolist()
             yield Tokens(source + target, [False] * len(source) + [True] * len(target))
 
-    def summarize(self, tokens: Tokens) -> Example:
+    def summarize(self, tokens: Tokens, decode: bool = True) -> Example:
         ids, counted = tokens
         at_ends = [pair for id_, pair in zip(ids[1:], pairwise(counted), strict=True) if id_ in self.ends]
         return Example(
@@ -108,7 +109,7 @@ class Vocabulary:
             ends_counted=sum(counts for _, counts in at_ends),
             ends_ignored=at_ends.count((True, False)),
             closed=any(id_ in self.ends for id_ in ids[1:][-1 - _TAIL :]),
-            excerpt=self.excerpt(tokens),
+            excerpt=self.excerpt(tokens) if decode else "",
         )
 
     def excerpt(self, tokens: Tokens) -> str:
@@ -135,7 +136,8 @@ class Vocabulary:
         size, parts = len(self.tokenizer) if self.tokenizer is not None else 0, []
         for known, run in groupby(ids, lambda id_: 0 <= id_ < size):
             if known and self.tokenizer is not None:
-                parts.append(self.tokenizer.decode(list(run), clean_up_tokenization_spaces=False))
+                with faults.probe("the tokenizer cannot decode the batch"):
+                    parts.append(self.tokenizer.decode(list(run), clean_up_tokenization_spaces=False))
             else:
                 parts += [f"<{id_}>" for id_ in run]
         return "".join(parts)

@@ -15,6 +15,7 @@ from outsan.checks.token_facts import Given
 from outsan.scripts.hooks import wrapping
 
 BY_TRAINER = WeakKeyDictionary[Any, Given]()
+_CHUNK = 2000
 
 
 def counting() -> ExitStack:
@@ -28,10 +29,31 @@ def counting() -> ExitStack:
 
 
 def _count(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(trainer, *args, **kwargs)
     arguments = dict(zip(inspect.signature(original).parameters, (trainer, *args), strict=False)) | kwargs
-    given, kept = arguments.get("train_dataset"), trainer.train_dataset
-    if isinstance(given, Sized) and isinstance(kept, Sized) and not getattr(trainer.args, "packing", False):
-        BY_TRAINER[trainer] = Given(
-            len(given), len(kept), "input_ids" not in getattr(given, "column_names", ())
-        )
+    given, longest = arguments.get("train_dataset"), [0]
+
+    def measure(map_rows: Callable[..., Any], dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """TRL tokenizes in one `map`, and cuts in a later one."""
+        if isinstance(given, Sized) and len(dataset) == len(given):
+            longest.append(_longest(dataset))
+        return map_rows(dataset, *args, **kwargs)
+
+    with wrapping("datasets.arrow_dataset", "Dataset.map", measure):
+        original(trainer, *args, **kwargs)
+    if not (isinstance(given, Sized) and isinstance(kept := trainer.train_dataset, Sized)):
+        return
+    if getattr(trainer.args, "packing", False):
+        BY_TRAINER[trainer] = Given(len(given), len(given), False, max(longest))
+    else:
+        as_text = "input_ids" not in getattr(given, "column_names", ())
+        BY_TRAINER[trainer] = Given(len(given), len(kept), as_text, max(longest))
+
+
+def _longest(dataset: Any) -> int:
+    """The most `input_ids` in a row of a `datasets.Dataset`."""
+    schema = dataset.data.schema
+    if "input_ids" not in schema.names or not hasattr(schema.field("input_ids").type, "value_type"):
+        return 0
+    tables = dataset.with_format("arrow", columns=["input_ids"]).iter(_CHUNK)
+    lengths = (table["input_ids"].combine_chunks().value_lengths().fill_null(0) for table in tables)
+    return max((max(each.to_pylist()) for each in lengths), default=0)

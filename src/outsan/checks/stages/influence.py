@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from outsan.checks.journal import Skipped
+from outsan.checks.stages import faults
 from outsan.checks.token_facts import Influence
 from outsan.testing.configs import special_tokens
 from outsan.training.leaves import tensors
@@ -140,6 +141,7 @@ class Influences:
         """The last vectors per token that the model computes: its logits, unless it fuses the loss."""
         last: list[Tensor] = []
 
+        @faults.own()
         def keep(module: nn.Module, arguments: object, output: object) -> None:
             if (found := per_token(output, ids)) is not None:
                 last[:] = [found]
@@ -152,7 +154,8 @@ class Influences:
                     undo.on_exit(module.register_forward_hook(keep).remove)
                 if evaluating or isinstance(module, _HELD_STILL):
                     undo.set(module, training=False)
-            self._model(**inputs)
+            with faults.probe("the model does not take the changed batch"):
+                self._model(**inputs)
         if not last:
             raise Skipped("the model computes no output per token")
         return last[0][:, -ids.shape[1] :, :_WIDTH].to("cpu", torch.float32, copy=True)
@@ -160,6 +163,7 @@ class Influences:
     def _gradient(self, changed: Tensor, watched: Tensor, evaluating: bool) -> float:
         offsets: list[Tensor] = []
 
+        @faults.own()
         def add_offset(module: nn.Module, arguments: tuple[Any, ...], output: Any) -> Any:
             ids: Any = next(iter(arguments), None)
             # A model with images may look up another token in their places.
@@ -176,7 +180,8 @@ class Influences:
             # Normalised values have a constant sum, so they are weighted.
             weights = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
             if offsets and values.requires_grad:
-                values.backward(weights * values.isfinite())  # type: ignore[no-untyped-call]
+                with faults.probe("the outputs cannot be differentiated by themselves"):
+                    values.backward(weights * values.isfinite())  # type: ignore[no-untyped-call]
         norms = [each.grad.float().square().sum(2).cpu() for each in offsets if each.grad is not None]
         if not norms or not (squares := torch.stack(norms).sum(0)).sum() > 0:
             raise Skipped("an output moved, but no gradient reaches an embedding to tell that from rounding")

@@ -15,6 +15,7 @@ from torch import nn
 
 from outsan.checks.failure import Failure
 from outsan.checks.journal import Skipped
+from outsan.checks.stages.gpu import is_out_of_memory
 from outsan.checks.stages.origins import ORIGINS, Origin
 from outsan.checks.stages.samples import Sample
 from outsan.training.overrides import Overrides
@@ -135,7 +136,10 @@ def _adapter_on_base(model: Any, folder: Path) -> Loaded:
     try:
         fresh, new = _from_pretrained(cls, name, args, kwargs)
     except Exception as error:
-        raise Skipped(f"the base model cannot be loaded again: {Failure.of(error).text}") from error
+        failure = Failure.of(error)
+        if failure.refused or "MemoryError" in failure.kinds or is_out_of_memory(error):
+            raise  # The caller knows whose fault these are.
+        raise Skipped(f"the base model cannot be loaded again: {failure.text}") from error
     vocabulary = _vocabulary(base)
     if vocabulary and vocabulary != _vocabulary(fresh):
         fresh.resize_token_embeddings(vocabulary)

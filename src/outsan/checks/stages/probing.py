@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from outsan.checks.failure import Failure
 from outsan.checks.journal import Skipped
-from outsan.checks.stages import dry_run
+from outsan.checks.stages import dry_run, faults, gpu
 from outsan.checks.stages.datasets import Source, is_one_shot, is_stream
 from outsan.checks.stages.scan import Scan
 from outsan.training.leaves import same_tensors, tensors
@@ -29,15 +29,10 @@ def loader_of(trainer: Any, source: Source, dataset: Any) -> Any:
     """The trainer's own loader. Its dataset has only the columns in use, and its collator is the real one."""
     if is_stream(dataset) and is_one_shot(dataset):
         raise Skipped(f"{source} holds an iterator or a queue, which reading would use up")
-    try:
-        with dry_run.of_trainer(trainer, None):
-            if source.trains and source.key is not None:
-                trainer.train_dataset = type(trainer.train_dataset)({source.key: dataset})
-            loader = trainer.get_train_dataloader() if source.trains else trainer.get_eval_dataloader(dataset)
-    except Skipped:
-        raise
-    except Exception as error:
-        raise Skipped(f"no loader can be made for {source}: {Failure.of(error).text}") from error
+    with dry_run.of_trainer(trainer, None), faults.probe(f"no loader can be made for {source}"):
+        if source.trains and source.key is not None:
+            trainer.train_dataset = type(trainer.train_dataset)({source.key: dataset})
+        loader = trainer.get_train_dataloader() if source.trains else trainer.get_eval_dataloader(dataset)
     if not isinstance(loader, DataLoader):
         raise Skipped(f"the loader of {source} is not a DataLoader")
     return loader
@@ -46,13 +41,22 @@ def loader_of(trainer: Any, source: Source, dataset: Any) -> Any:
 class Probe:
     """Runs rows through the collator and the model, in batches of the run's own size.
 
+    `shrinks(error)` says whether the run would answer an error with a smaller batch.
+
     Attributes:
         good: A row that works, to fill batches with.
         problems: The result for each row that was tried by itself.
     """
 
-    def __init__(self, scanned: Scan, loader: Any, size: int, run: Callable[[Any], Problem]) -> None:
-        self.scan, self._loader, self._run = scanned, loader, run
+    def __init__(
+        self,
+        scanned: Scan,
+        loader: Any,
+        size: int,
+        run: Callable[[Any], Problem],
+        shrinks: Callable[[Exception], bool],
+    ) -> None:
+        self.scan, self._loader, self._run, self._shrinks = scanned, loader, run, shrinks
         # Without a batch sampler, each of the dataset's items is a whole batch.
         self._batched = getattr(loader, "base_dataloader", loader).batch_sampler is not None
         self.size = size if self._batched else 1
@@ -72,15 +76,24 @@ class Probe:
             return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
 
         before = generators()
-        one, other = (tensors(self.collate([self.good] * self.size)) for _ in range(2))
-        return generators() != before or not same_tensors(one, other)
+        with faults.probe("a row that was collated once cannot be collated again"):
+            one, other = (self.collate([self.good] * self.size) for _ in range(2))
+        return generators() != before or not same_tensors(tensors(one), tensors(other))
 
     def of_batch(self, rows: list[int]) -> Problem:
         """Try the rows together, with copies of the good row to fill the batch."""
+        if len(rows) > self.size:
+            return self.of_batch(rows[: self.size]) or self.of_batch(rows[self.size :])
         try:
             return self._run(self.collate([self.good] * (self.size - len(rows)) + rows))
         except Exception as error:
-            return Failure.of(error)
+            shrinks = self._shrinks(error)
+            if not (shrinks or gpu.is_out_of_memory(error)):
+                return Failure.of(error)
+            if not shrinks or self.size == 1:
+                raise
+        self.size = math.ceil(self.size / 2)
+        return self.of_batch(rows)
 
     def of_row(self, row: int) -> Problem:
         if row not in self.problems:
@@ -92,7 +105,8 @@ class Probe:
 def probing(trainer: Any, source: Source, loader: Any, scanned: Scan) -> Iterator[Probe]:
     """Nothing that the probe does to the trainer outlasts this context."""
     with dry_run.of_trainer(trainer, trainer.train_dataset):
-        step = Stepper(trainer)
+        with faults.probe("no training step can be set up"):
+            step = Stepper(trainer)
 
         def train(inputs: Any) -> Problem:
             return step(inputs).non_finite(scaled=trainer.accelerator.scaler is not None)
@@ -103,5 +117,8 @@ def probing(trainer: Any, source: Source, loader: Any, scanned: Scan) -> Iterato
             loss = trainer.prediction_step(trainer.model.eval(), inputs, True)[0]
             return None if finite or loss is None or math.isfinite(loss) else f"the loss is {float(loss)}"
 
+        def shrinks(error: Exception) -> bool:
+            return source.trains and gpu.shrinks_batch(trainer, error)
+
         size = trainer._train_batch_size if source.trains else trainer.args.eval_batch_size
-        yield Probe(scanned, loader, min(size, scanned.read), train if source.trains else evaluate)
+        yield Probe(scanned, loader, min(size, scanned.read), train if source.trains else evaluate, shrinks)

@@ -19,10 +19,10 @@ import torch
 from torch import nn
 
 from outsan.checks.failure import Failure, users_line
-from outsan.checks.journal import Skipped
-from outsan.checks.stages import loading
+from outsan.checks.journal import Inconclusive, Skipped
+from outsan.checks.stages import faults, gpu, loading
 from outsan.checks.stages.run import Run
-from outsan.checks.stages.samples import Sample, is_sharded, weights_of, whole_sample
+from outsan.checks.stages.samples import Sample, is_sharded, plain_name, weights_of, whole_sample
 from outsan.checks.weight_facts import Cause, Difference, Learned, Reloaded
 from outsan.plain.tree import map_leaves
 from outsan.scripts.hooks import wrapping
@@ -37,7 +37,8 @@ _MASKED = 1e4  # Larger outputs stand for minus infinity, and would drown the ot
 # With these, some trainers have the model compute the loss in chunks, without logits. The last is TRL's.
 _FOR_THE_LOSS = {"labels", "shift_labels", "num_items_in_batch", "fused_lm_head"}
 # These say that this process cannot load the save, and not that its users cannot.
-_NOT_THE_SAVE = {"TypeError", "ImportError", "MemoryError", "OutOfMemoryError", "NotImplementedError"}
+_NOT_THE_SAVE = {"TypeError", "ImportError", "NotImplementedError"}
+_BFLOAT16_EPS = 2**-7
 
 
 class State(NamedTuple):
@@ -81,13 +82,16 @@ class Probe:
         device = next((w.device for w in model.parameters() if not w.is_meta), torch.device("cpu"))
         for left_out in (_FOR_THE_LOSS, set()):
             args, kwargs = _copied(self._call, device)
-            with suppress(Exception), same_random_state() as undo, torch.no_grad():
+            with same_random_state() as undo, torch.no_grad():
                 for module in model.modules():
                     undo.on_exit(partial(setattr, module, "training", module.training))
                     undo.on_exit(getattr(module, "reshard", bool))  # FSDP2 leaves its root gathered.
                 torch.manual_seed(0)
-                with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
-                    output = model.eval()(*args, **{k: v for k, v in kwargs.items() if k not in left_out})
+                try:
+                    with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
+                        output = model.eval()(*args, **{k: v for k, v in kwargs.items() if k not in left_out})
+                except Exception:  # The model need not take this call, and the weights can still be compared.
+                    continue
                 found = {path: Sample.of(t) for path, t in tensors(output).items() if t.is_floating_point()}
                 for sample in found.values():
                     sample.values.masked_fill_(sample.values.abs() > _MASKED, 0)
@@ -135,7 +139,7 @@ class Reloading:
     def final_save(self, trainer: Any, trained: set[str], folder: Path | None) -> None:
         """Every rank has to call this. `folder` is None if the save has failed."""
         model = getattr(trainer.model, "_orig_mod", trainer.model)
-        with self._journal.during("reload"), self._journal.recording(Reloaded):
+        with self._journal.during("reload"), faults.measuring(self._journal, Reloaded):
             if any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
                 raise Skipped("FSDP1 flattens the weights; rehearse under FSDP2")
             self._model, self._trained = weakref.ref(model), self._probe.state(model, trained)
@@ -180,7 +184,7 @@ class Reloading:
         # PEFT takes `state_dict` among its `**kwargs`.
         given = inspect.signature(original).bind(model, *args, **kwargs).arguments | kwargs
         if self._is_main and not given.get("variant"):
-            with self._journal.during("reload"), self._journal.recording(Reloaded):
+            with self._journal.during("reload"), faults.measuring(self._journal, Reloaded):
                 folder = Path(given.get("save_directory") or given["path"])
                 fact = self._reload_own(model, folder, given.get("state_dict"))
                 self._journal.add(dataclasses.replace(fact, place=users_line(traceback.walk_stack(None))))
@@ -217,18 +221,14 @@ class Reloading:
             Reloaded(way.phrase, way.adapter, sharded=is_sharded(model), unbuilt=not way.load),
             Outputs(),
         )
-        try:
-            if way.load:
-                outputs = self._compare(model, saved, way.follow(model, folder), fact)
-            else:
-                _find_in_files(saved, folder, fact)
-                self._journal.note(f"The save was read {way.phrase}, and no model was built from it.")
-        except Skipped:
-            raise
-        except Exception as error:
-            fact.failure = failure = Failure.of(error)
-            if failure.kinds & _NOT_THE_SAVE or failure.refused or not way.load:
-                raise Skipped(f"the save cannot be loaded here: {failure.text}") from None
+        if not way.load:
+            _find_in_files(saved, folder, fact)
+            self._journal.note(f"The save was read {way.phrase}, and no model was built from it.")
+        elif loaded := _load(way, model, folder, fact):
+            outputs = self._compare(model, saved, loaded, fact)
+            del loaded
+        if not fact.sharded:
+            fact.overriding = _overriding(model)
         if sum(getattr(w, "ds_numel", w.numel()) for w in model.parameters()) > _LARGE:
             gc.collect()
         self._journal.tried("reload")
@@ -243,7 +243,7 @@ class Reloading:
         try:
             if runs and not getattr(loaded.model, "hf_device_map", None):
                 loaded.model.to(next(model.parameters()).device)
-        except torch.cuda.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:  # The job never holds two copies.
             runs = False
         found = self._probe.state(loaded.model, set(), runs)
         for name, sample in saved.weights.items():
@@ -264,11 +264,52 @@ class Reloading:
         }
         fact.rounded = bool(self._probe.autocast or used & {torch.float16, torch.bfloat16})
         fact.patched = _patched(model) > _patched(loaded.model)
+        if fact.rounded and fact.outputs and not fact.sharded:
+            fact.rounding = self._with_lost_weights(model, saved, loaded.model, fact)
         if fact.outputs is None:
             self._journal.note(
                 "After the reload only the weights were compared, as no batch ran on both models."
             )
         return found.outputs
+
+    def _with_lost_weights(self, model: Any, saved: State, loaded: nn.Module, fact: Reloaded) -> float | None:
+        """Give the loaded model the weights that it lacks. What then sets the outputs apart is rounding."""
+        right, wrong = (weights_of(each, buffers=True) for each in (model, loaded))
+        lost = [name for name, each in fact.weights.items() if _BFLOAT16_EPS < each.size < math.inf]
+        for name in lost:
+            wrong[name].data = right[name].detach().to(wrong[name].device, copy=True)
+        return _distance(saved.outputs, self._probe.outputs(loaded)) if lost else None
+
+
+def _load(way: loading.Way, model: Any, folder: Path, fact: Reloaded) -> loading.Loaded | None:
+    """The save, loaded. If it is the save's fault that this fails, `fact` gets the failure."""
+    try:
+        return way.follow(model, folder)
+    except Exception as error:
+        if isinstance(error, Skipped):
+            raise
+        if gpu.is_out_of_memory(error):
+            raise Skipped(
+                "a second copy of the model, which the job never holds, does not fit on the GPU"
+            ) from None
+        failure = Failure.of(error)
+    if failure.refused or "MemoryError" in failure.kinds:
+        raise Inconclusive(f"the save cannot be loaded here: {failure.text}")
+    if failure.kinds & _NOT_THE_SAVE:
+        raise Skipped(f"the save cannot be loaded here: {failure.text}")
+    fact.failure = failure
+    return None
+
+
+def _overriding(model: nn.Module) -> dict[str, set[str]]:
+    """By its path, the weights that each module with a `state_dict` of its own leaves out."""
+    found = {}
+    for path, module in model.named_modules():
+        if getattr(module.state_dict, "__func__", None) is not nn.Module.state_dict:
+            with suppress(Exception):  # It may need arguments.
+                left_out = nn.Module.state_dict(module).keys() - module.state_dict().keys()
+                found[path] = {plain_name(f"{path}.{name}").lstrip(".") for name in left_out}
+    return found
 
 
 def _cause(loaded: torch.Tensor | None, trained: bool, new: set[int]) -> Cause:
@@ -294,8 +335,9 @@ def _patched(model: nn.Module) -> int:
 def _find_in_files(saved: State, folder: Path, fact: Reloaded) -> None:
     """Look for each trained weight by its values, since a save may rename it."""
     by_shape: dict[tuple[int, ...], list[Sample]] = {}
-    for sample in loading.saved_tensors(folder):
-        by_shape.setdefault(sample.shape, []).append(sample)
+    with faults.probe("the save cannot be read here"):
+        for sample in loading.saved_tensors(folder):
+            by_shape.setdefault(sample.shape, []).append(sample)
     for name, sample in saved.weights.items():
         if name in saved.trained and not any(map(sample.equals, by_shape.get(sample.shape, ()))):
             fact.weights[name] = Difference("trained", math.inf)

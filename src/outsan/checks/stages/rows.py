@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from outsan.checks.stages import faults
 from outsan.checks.stages.run import Run
 from outsan.checks.weight_facts import Rows
 from outsan.training.leaves import leaves
@@ -36,16 +37,20 @@ class RowCounter:
         return result
 
     def _loop(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._cut, arguments = 0, self._run.trainer.args
+        self._cut = 0
         output = original(*args, **kwargs)
-        dataset = getattr(args[0] if args else kwargs.get("dataloader"), "dataset", None)
+        with faults.measuring(self._run.journal, Rows):
+            self._count(args[0] if args else kwargs.get("dataloader"), output)
+        return output
+
+    def _count(self, loader: object, output: Any) -> None:
+        arguments, dataset = self._run.trainer.args, getattr(loader, "dataset", None)
         labels, predictions = (_rows(getattr(output, name, None)) for name in ("label_ids", "predictions"))
         if predictions is not None and getattr(arguments, "eval_do_concat_batches", True):
             examples = len(dataset) if isinstance(dataset, Sized) else output.num_samples
             self._run.journal.add(
                 Rows(examples, labels, predictions, self._cut, arguments.dataloader_drop_last)
             )
-        return output
 
 
 def _rows(value: object) -> int | None:

@@ -5,6 +5,8 @@ A guard catches the failure of one part, records it, and lets the run go on to t
 
 from __future__ import annotations
 
+import os
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,12 @@ from typing import Any
 from outsan.checks.facts import Raised
 from outsan.checks.journal import Journal
 from outsan.checks.remedies import Remedy
+from outsan.checks.run_facts import ScratchFull
 from outsan.checks.stages import ranks
 from outsan.training.overrides import Overrides
+
+_SAVES = ("checkpoint", "final save", "unasked save")
+_TRIAL_BYTES = 1 << 20
 
 
 @dataclass
@@ -54,4 +60,19 @@ class Run:
         return ranks.count() == 1
 
     def record(self, raised: Raised) -> None:
-        (self.journal.add if self.held is None else self.held.append)(raised)
+        # A checkpoint is copied within `train`, outside the guard of the save.
+        writes = raised.part in _SAVES or (raised.part == "train" and "OSError" in raised.failure.kinds)
+        if writes and not _has_room(self.folder):
+            self.journal.add(ScratchFull(raised.part, tempfile.gettempdir()))
+        else:
+            (self.journal.add if self.held is None else self.held.append)(raised)
+
+
+def _has_room(folder: Path) -> bool:
+    """`torch.save` does not say why a write has failed, and the free space does not show a quota."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(os.urandom(_TRIAL_BYTES))  # A file system may compress zeros to nothing.
+    except OSError:
+        return False
+    return True

@@ -142,9 +142,13 @@ def _of_indexed(dataset: Any) -> Iterator[Mapping[Measure, float]]:
 
 
 def _of_stream(result: Scan, limit: int | None) -> Iterator[Mapping[Measure, float]]:
+    for row, example in enumerate(_until_broken(result, limit)):
+        result.examples[row] = example
+        yield measures.of_example(example)
+
+
+def _until_broken(result: Scan, limit: int | None) -> Iterator[Any]:
     try:
-        for row, example in enumerate(islice(result.dataset, limit)):
-            result.examples[row] = example
-            yield measures.of_example(example)
+        yield from islice(result.dataset, limit)
     except Exception as error:
         result.broken = Failure.of(error)

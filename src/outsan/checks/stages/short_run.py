@@ -1,25 +1,31 @@
 """The trainer's own `train()`, stopped after three steps, with an evaluation and a checkpoint after two.
 
-`max_steps` and the training data stay as they are, so the schedule and the sampler are the real ones.
+`max_steps` and the training data stay as they are, so the schedule and the sampler are the real ones. The
+steps that fp16's scaler skips at the start, while it lowers its scale, do not count.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
-from outsan.checks.facts import Raised, Stepped
+from outsan.checks.facts import Raised, Resumed, Stepped
 from outsan.checks.failure import Failure, named
-from outsan.checks.stages import callbacks, ranks
+from outsan.checks.run_facts import Overflowed
+from outsan.checks.stages import callbacks, faults, gpu, ranks
 from outsan.checks.stages.resuming import StepState
 from outsan.checks.stages.run import Run
+from outsan.training.bounds import CheckedIndices
 from outsan.training.snapshot import same_random_state
 from outsan.training.stepping import observe
 
 STEPS = 3
+# The scale starts at up to 2**32, and a skipped step halves it. DeepSpeed lets the first pass.
+_MOST_SKIPPED = 40
 
 
 class ShortRun:
@@ -35,8 +41,9 @@ class ShortRun:
 
     def __init__(self, run: Run, resuming: bool = False) -> None:
         self._run, self._trainer, self._resuming = run, run.trainer, resuming
-        self._optimizing = self._step_fails = False
-        self._batches = self._last_step = self.checkpoint_step = 0
+        self._optimizing = self._step_fails = self._lacks_gradient = self._applied = False
+        self._batches = self._skipped = self._last_step = self.checkpoint_step = 0
+        self._too_large: Failure | None = None  # Why the latest batch size was given up.
         self.state: StepState | None = None
         self.optimizer_fails = False
 
@@ -44,23 +51,27 @@ class ShortRun:
         # After Trainer's own flow, which it overrules, and before the user's callbacks, which overrule it.
         self._trainer.callback_handler.callbacks.insert(1, self)
         run.undo.wrap(self._trainer, "training_step", self._training_step)
+        run.undo.wrap(self._trainer, "_inner_training_loop", self._with_one_batch_size)
+        run.undo.wrap(self._trainer, "prediction_step", self._with_checked_indices)
         for name in ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler"):
             run.undo.wrap(self._trainer, name, partial(named, "optimizer"))
 
     def train(self, train: Callable[..., Any], checkpoint: object = None) -> Any:
         """Call `train`, from `checkpoint` if there is one. Return its result, or None if it fails."""
         run, trainer = self._run, self._trainer
-        given, self._optimizing = (trainer.optimizer, trainer.lr_scheduler), False
+        given, self._optimizing, self._too_large = (trainer.optimizer, trainer.lr_scheduler), False, None
         try:
             # With the same random state, a second try draws the batches that the resumed run will.
             with same_random_state(), run.journal.during("resume" if checkpoint else "optimizer"):
                 return train(resume_from_checkpoint=checkpoint) if checkpoint else train()
         except Exception as error:
-            failure = Failure.of(error)
+            failure = self._too_large or Failure.of(error)  # accelerate only says that no size is left.
         if self._resuming:
             run.record(Raised("resume", failure))
             return None
         if not run.may_retry:
+            if self._optimizing:
+                run.journal.tried("optimizer")
             run.record(Raised("given checkpoint" if checkpoint and not self._last_step else "train", failure))
             return None
         if checkpoint:  # It is the checkpoint's fault if the run does not fail alike without it.
@@ -112,31 +123,68 @@ class ShortRun:
             journal.note("Each step accumulated its first and its last batch, and skipped the rest.")
             self._optimizing = True
             return loss
-        state = StepState.of(trainer, inputs) if step == self.checkpoint_step and self.state is None else None
+        state = None
+        if step == self.checkpoint_step and self.state is None:
+            with faults.measuring(journal, Resumed):
+                state = StepState.of(trainer, inputs)
         journal.tried("forward")
         try:
             with journal.during("resume" if self._resuming else "backward"):
-                take = partial(original, model, inputs, *args, **kwargs)
+                take = partial(self._with_checked_indices, original, model, inputs, *args, **kwargs)
                 loss, outcome = observe(trainer.model, inputs, trainer.label_names, take)
         except Exception as error:
+            if gpu.shrinks_batch(trainer, error):
+                raise
             self._run.record(Raised("resume" if self._resuming else "step", Failure.of(error), str(step + 1)))
-            self._step_fails = True
+            self._step_fails = self._lacks_gradient = True
             if not self._run.may_retry:
                 raise
         else:
-            journal.tried("backward", "optimizer")
+            journal.tried("backward")
             if not self._resuming:
-                journal.add(Stepped(step + 1, outcome, scaled=trainer.accelerator.scaler is not None))
+                journal.add(Stepped(step + 1, outcome, _scales_loss(trainer)))
             if state:
                 state.loss, self.state = outcome.loss, state
         self._optimizing = True
         return loss
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
-        first, self._batches, self.state = state.global_step, 0, None
+    def _with_one_batch_size(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._too_large = None
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if gpu.shrinks_batch(self._trainer, error):
+                self._run.journal.note("A batch did not fit, so auto_find_batch_size tried a smaller one.")
+                self._too_large = Failure.of(error)
+            raise
+
+    def _with_checked_indices(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with CheckedIndices() if gpu.is_used(self._trainer) else nullcontext():
+            return original(*args, **kwargs)
+
+    def _count_from(self, state: Any) -> None:
+        """Plan the checkpoint and the last step, as if the run began now."""
+        first, self.state = state.global_step, None
         self._last_step = first + (1 if self._resuming else STEPS)
         last_but_one = min(self._last_step, state.max_steps) - 1
         self.checkpoint_step = first if self._resuming else max(last_but_one, first + 1)
+
+    def _note_update(self, state: Any) -> None:
+        """Record whether the step that has ended was applied. The run goes on until one is."""
+        lacked_gradient, self._lacks_gradient = self._lacks_gradient, False
+        if lacked_gradient or self._applied or self._resuming or self.optimizer_fails:
+            return
+        if not self._trainer.accelerator.optimizer_step_was_skipped:
+            self._applied = True
+            self._run.journal.tried("optimizer")
+            return
+        self._skipped += 1
+        if self._skipped <= _MOST_SKIPPED - STEPS and state.global_step < state.max_steps:
+            self._count_from(state)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
+        first, self._batches, self._skipped, self._applied = state.global_step, 0, 0, False
+        self._count_from(state)
         ranks.sample_replica(self._trainer, self._run.journal)
         if first >= state.max_steps and not self._resuming:
             self._run.journal.note("The checkpoint that the script resumes from leaves no step to take.")
@@ -146,6 +194,7 @@ class ShortRun:
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
         self._optimizing, self._batches = False, 0
+        self._note_update(state)
         ranks.sample_replica(self._trainer, self._run.journal)
         due = state.global_step == self.checkpoint_step and not self._resuming
         strategy = args.eval_strategy if hasattr(args, "eval_strategy") else args.evaluation_strategy
@@ -157,8 +206,21 @@ class ShortRun:
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: object) -> None:
         control.should_evaluate = control.should_save = False
 
+    def on_train_end(self, *_: object, **__: object) -> None:
+        if self._skipped and not self._applied:
+            self._run.journal.add(Overflowed(self._skipped))
+        elif self._skipped:
+            self._run.journal.note(f"The first {self._skipped} of the steps overflowed in fp16, as is usual.")
+
     def __getattr__(self, event: str) -> Callable[..., None]:
         """The other events, whose list grows with each release."""
         if not event.startswith("on_"):
             raise AttributeError(event)
         return lambda *_, **__: None
+
+
+def _scales_loss(trainer: Any) -> bool:
+    """DeepSpeed has a scaler of its own, and its config may turn that on without `fp16=True`."""
+    if engine := getattr(trainer, "deepspeed", None):
+        return bool(engine.fp16_enabled() or getattr(engine, "torch_autocast_z0_gradscaler", None))
+    return trainer.accelerator.scaler is not None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from outsan.checks.stages import faults
 from outsan.checks.stages.batches import Batch, Copy
 from outsan.checks.stages.influence import beside, example_numbers, is_tokens, per_token, token_key
 from outsan.training.options import IGNORED
@@ -65,7 +66,8 @@ class WatchedStep:
             for module in model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     undo.hook(module, self._enter, self._leave)
-            step(Copy(batch).inputs)
+            with faults.probe("the step cannot be watched"):
+                step(Copy(batch).inputs)
         model.zero_grad()
 
     @property
@@ -75,6 +77,7 @@ class WatchedStep:
             return torch.zeros(self.inputs[token_key(self.inputs)].shape, dtype=torch.bool)
         return nn.functional.pad(self.trained, (self.distance.ahead, -self.distance.ahead))
 
+    @faults.own()
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.module is None and torch.is_grad_enabled():
             named = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
@@ -92,6 +95,7 @@ class WatchedStep:
         ):
             self.inputs["decoder_input_ids"] = kwargs["input_ids"].clone()
 
+    @faults.own()
     def _leave(self, module: nn.Module, args: object, output: object) -> None:
         if self._running:
             self._running = module is not self.module
@@ -100,6 +104,7 @@ class WatchedStep:
             if is_tokens(ids) and (vectors := per_token(output, ids)) is not None and vectors.requires_grad:
                 vectors.register_hook(partial(self._read, ids))  # type: ignore[no-untyped-call]
 
+    @faults.own()
     def _read(self, ids: Tensor, gradient: Tensor | None) -> None:
         """The first gradient to arrive is that of the logits, or of the last states before a fused loss."""
         if self.trained is not None or gradient is None or ids is not self.inputs[token_key(self.inputs)]:

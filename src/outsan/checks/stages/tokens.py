@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsan.checks.failure import Failure
-from outsan.checks.journal import Journal, Missing, Skipped
-from outsan.checks.stages import dry_run, generation, given_rows
+from outsan.checks.journal import Inconclusive, Journal, Missing, Skipped
+from outsan.checks.stages import dry_run, faults, generation, given_rows, truncation
 from outsan.checks.stages.batches import Batch
 from outsan.checks.stages.dry_training import DryTraining
 from outsan.checks.stages.examples import Vocabulary, counted_in, labels_ahead
@@ -26,11 +25,16 @@ _FOR_PACKING: list[dict[str, object]] = [{"use_cache": False}, {"use_cache": Fal
 _NO_TOKENS = "the model is not called with rows of input_ids"
 
 
-def examine(training: DryTraining, show: int, journal: Journal) -> None:
-    """Record the facts about tokens, and the first `show` examples in full."""
+def examine(training: DryTraining, show: int, rows: int, seconds: float, journal: Journal) -> None:
+    """Record the facts about tokens, and the first `show` examples in full.
+
+    If a limit cuts examples, they are counted among the first `rows` rows, for up to `seconds`.
+    """
     trainer, step = training.trainer, None
-    vocabulary = Vocabulary(trainer)
-    with _recording(journal, Targets, Lookahead, Leak), dry_run.of_trainer(trainer, trainer.train_dataset):
+    with (
+        faults.measuring(journal, Targets, Lookahead, Leak),
+        dry_run.of_trainer(trainer, trainer.train_dataset),
+    ):
         batch = _richest(training)
         if (
             gpus := trainer.args.n_gpu
@@ -44,21 +48,27 @@ def examine(training: DryTraining, show: int, journal: Journal) -> None:
             journal.add(Missing(Leak, _NO_TOKENS))
             return  # On images or sounds alone, the other checks have nothing to look for.
         with trainer.accelerator.autocast():
-            _probe(step, vocabulary, generation.applies(trainer.model), journal)
-    with _recording(journal, Examples):
-        _read_examples(training, step, vocabulary, show, journal)
+            _probe(step, Vocabulary(trainer), generation.applies(trainer.model), journal)
+    with faults.measuring(journal, Examples):
+        examples = _read_examples(training, step, show, journal)
+        if truncation.may_be_cut(examples):
+            ahead = labels_ahead([each.inputs for each in training.drawn])
+            with _unless_refused():
+                examples = examples._replace(
+                    overall=truncation.count(trainer, examples, ahead, rows, seconds)
+                )
+        journal.add(examples)
 
 
 @contextmanager
-def _recording(journal: Journal, *kinds: type) -> Iterator[None]:
-    """These calls are not the run's own, so one that fails is no finding."""
-    with journal.recording(*kinds):
-        try:
-            yield
-        except Skipped:
-            raise
-        except Exception as error:
-            raise Skipped(f"measuring fails: {Failure.of(error).text}") from None
+def _unless_refused() -> Iterator[None]:
+    """For a probe that the check can do without."""
+    try:
+        yield
+    except Inconclusive:
+        raise
+    except Skipped:
+        return
 
 
 def _has_ids(inputs: object) -> bool:
@@ -89,13 +99,13 @@ def _probe(step: WatchedStep, vocabulary: Vocabulary, generates: bool, journal: 
         example = max(vocabulary.split(inputs, step.counted), key=lambda tokens: sum(tokens.counted))
         in_labels = None if "decoder_input_ids" in inputs or not collated else labels_ahead([collated])
         targets = journal.add(Targets(*step.distance, in_labels, generates, vocabulary.excerpt(example)))
-        with _recording(journal, Lookahead):
+        with faults.measuring(journal, Lookahead):
             own_mask = getattr(collated.get("attention_mask"), "ndim", 0) == 4
             journal.add(Lookahead(influences.of_later_tokens(step.trained), targets, own_mask))
     elif generates:
         for kind in (Targets, Lookahead):
             journal.add(Missing(kind, "the loss of the batch that was tried is not one on its tokens"))
-    with _recording(journal, Leak):
+    with faults.measuring(journal, Leak):
         if not influences.packed and len(inputs[token_key(inputs)]) == 1:
             return
         influence = influences.of_other_examples()
@@ -107,17 +117,14 @@ def _probe(step: WatchedStep, vocabulary: Vocabulary, generates: bool, journal: 
 
 
 def _keeps_apart(model: torch.nn.Module, inputs: dict[str, Any]) -> bool:
-    try:
+    with _unless_refused():  # The model may not take these arguments.
         influences = Influences(model, inputs)
         return influences.packed and not influences.of_other_examples().change
-    except Exception:  # The model may not take these arguments.
-        return False
+    return False
 
 
-def _read_examples(
-    training: DryTraining, step: WatchedStep | None, vocabulary: Vocabulary, show: int, journal: Journal
-) -> None:
-    trainer, args = training.trainer, training.trainer.args
+def _read_examples(training: DryTraining, step: WatchedStep | None, show: int, journal: Journal) -> Examples:
+    trainer, args, vocabulary = training.trainer, training.trainer.args, Vocabulary(training.trainer)
     batches = [each.inputs for each in training.drawn if isinstance(each.inputs, Mapping)]
     seq2seq = getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False)
     if seq2seq and batches and is_tokens(batches[0].get("labels")):
@@ -138,7 +145,7 @@ def _read_examples(
         journal.note(f"The batches that were tried hold only {len(found):,} examples to show.")
     next_token = bool(step and step.distance and step.distance.ahead and not seq2seq)
     unknown = not (seq2seq or (step and step.distance)) and generation.applies(trainer.model)
-    examples = Examples(
+    return Examples(
         list(map(vocabulary.summarize, found)),
         next_token=None if unknown else next_token,
         collated=collated,
@@ -150,7 +157,6 @@ def _read_examples(
         split=getattr(args, "packing", False) and getattr(args, "packing_strategy", "") != "bfd",
         given=given_rows.BY_TRAINER.get(trainer),
     )
-    journal.add(examples)
 
 
 def _keeps_the_batch(step: WatchedStep) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from outsan.checks.facts import Stepped, Training
 from outsan.checks.journal import Missing
+from outsan.checks.stages import faults
 from outsan.checks.stages.run import Run
 from outsan.checks.stages.samples import (
     Sample,
@@ -22,7 +24,7 @@ from outsan.checks.stages.samples import (
     weights_of,
 )
 from outsan.checks.stages.short_run import ShortRun
-from outsan.checks.weight_facts import Rounding, Unoptimized
+from outsan.checks.weight_facts import Reloaded, Rounding, Unoptimized
 
 # Four times what bfloat16 can tell apart, and the usual size of initial weights.
 _NUDGE, _FROM_ZERO = 1 / 32, 0.02
@@ -56,13 +58,15 @@ class Updates:
         self._note_weights(self._trainer.optimizer)
         run.undo.wrap(self._trainer, "training_step", self._training_step)
         run.undo.wrap(self._trainer, "create_optimizer", self._create_optimizer)
-        run.undo.on_exit(register_optimizer_step_pre_hook(self._before_step).remove)
-        run.undo.on_exit(register_optimizer_step_post_hook(self._after_step).remove)
+        run.undo.on_exit(register_optimizer_step_pre_hook(partial(self._watch, self._before_step)).remove)
+        run.undo.on_exit(register_optimizer_step_post_hook(partial(self._watch, self._after_step)).remove)
 
     def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._start is None:
-            self._before_training(self._run)
-            self._nudge()
+            self._start = {}
+            with faults.measuring(self._run.journal, Unoptimized, Reloaded):
+                self._before_training(self._run)
+                self._nudge()
         return original(*args, **kwargs)
 
     def _nudge(self) -> None:
@@ -118,7 +122,12 @@ class Updates:
                 if id(weight) in names:
                     self._held[names[id(weight)]] = bool(_peak(group) != 0)
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
+    def _watch(self, measure: Callable[[Any], None], optimizer: Any, *_: object) -> None:
+        """What a hook raises would pass for a failure of the optimizer."""
+        with faults.measuring(self._run.journal, Rounding):
+            measure(optimizer)
+
+    def _before_step(self, optimizer: Any) -> None:
         """Take the last step at the peak learning rate, if there are 16-bit weights to watch."""
         stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         self._stepped |= stepped
@@ -141,7 +150,7 @@ class Updates:
             for group in optimizer.param_groups:
                 group["lr"] = _peak(group)
 
-    def _after_step(self, optimizer: Any, *_: object) -> None:
+    def _after_step(self, optimizer: Any) -> None:
         before, self._before = self._before, {}
         if not before:
             return

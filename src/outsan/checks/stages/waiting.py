@@ -59,22 +59,38 @@ def _watch(journal: Journal, main: int) -> None:
         before, earlier = cpu_times(), position
         time.sleep(seconds := 1 if waiting else _SECONDS)
         idle = all(b - a < most * seconds for a, b, most in zip(before, cpu_times(), _IDLE, strict=True))
-        frames = list(traceback.walk_stack(sys._current_frames()[main]))
+        frames = running_frames(main)
         position = [(id(frame), frame.f_lasti) for frame, _ in frames]
-        if (now := _waiting(frames) if idle and position == earlier else None) != waiting:
+        if (now := collective_of(frames) if idle and position == earlier else None) != waiting:
             journal.add(now or Working())
         waiting, frames = now, []
+
+
+def running_frames(main: int) -> Frames:
+    """The frames of the thread `main`, innermost first, after those of a backward pass that it waits for.
+
+    On a GPU, backward runs in a thread of torch's own. That may wait for a compiler while the process idles.
+    """
+    by_thread = sys._current_frames()
+    frames = list(traceback.walk_stack(by_thread[main]))
+    if not str(by_thread[main].f_globals.get("__name__")).startswith("torch.autograd"):
+        return frames
+    for thread, frame in by_thread.items():
+        inner = list(traceback.walk_stack(frame))
+        if thread != main and inner[-1][0].f_globals.get("__name__") != "threading":  # Not started by Python.
+            return inner + frames
+    return frames
 
 
 def _stay_if_unanswered(error: BaseException, journal: Journal) -> None:
     """Going on from there would only raise other errors, here and on the other ranks."""
     frames = [*reversed(list(traceback.walk_tb(error.__traceback__))), *traceback.walk_stack(None)]
-    if _UNANSWERED.search(str(error)) and (waiting := _waiting(frames)):
+    if _UNANSWERED.search(str(error)) and (waiting := collective_of(frames)):
         journal.add(waiting._replace(for_good=True))
         threading.Event().wait()
 
 
-def _waiting(frames: Frames) -> Waiting | None:
+def collective_of(frames: Frames) -> Waiting | None:
     """The collective that the innermost of `frames` is in, if any."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
     call = next((name for module, name in _WAITS.items() if modules and modules[0].startswith(module)), None)

@@ -1,0 +1,78 @@
+"""A bug of outsan's in a stage is neither a skip nor the script's error. A refused probe is a skip."""
+
+import pytest
+
+from outsan.checks.journal import Journal, Missing
+from outsan.checks.judging import judge
+from outsan.checks.rehearsal import Rehearsal
+from outsan.scripts import no_gpu
+from outsan.scripts.trainers import Call
+from tests.checks import counting
+from tests.checks.runs import codes, gpt2, run_of, texts
+from tests.checks.test_no_trace import Stream
+
+pytestmark = pytest.mark.newest
+
+
+def rehearsed(trainer, folder, journal):
+    Rehearsal(journal, folder, 10).train(Call(trainer, "train", trainer.train, (), {}))
+    return judge(journal)
+
+
+@pytest.mark.parametrize(
+    ("function", "code"),
+    [
+        ("tokens.Vocabulary", "eos-untrained"),
+        ("targets.distance", "label-shift"),
+        ("influence.special_tokens", "examples-leak"),
+        ("influence.per_token", "sees-future"),
+        ("measures.of_example", "bad-example"),
+        ("batches._extent", "train-step"),
+        ("dry_evaluation.address", "eval-step"),
+        ("memory.free_on_host", "eval-memory"),
+        ("updates.editing", "untrained-weights"),
+        ("rows._rows", "rows-lost"),
+        ("reloading._tied", "reload-differs"),
+    ],
+)
+def test_a_bug_in_a_stage(tmp_path, monkeypatch, function, code):
+    def broken(*_):
+        raise TypeError("a bug")
+
+    monkeypatch.setattr(f"outsan.checks.stages.{function}", broken)
+    trainer = run_of(tmp_path, train_dataset=Stream(texts(20)))
+    report = rehearsed(trainer, tmp_path, journal := Journal())
+    assert (report.findings, code in report.skipped) == ((), True)
+    assert {fact.inconclusive for fact in journal.of(Missing) if "a bug" in fact.reason} == {True}
+
+
+def test_a_probe_that_the_model_refuses(tmp_path):
+    def only_known_rows(module, args, kwargs):
+        for row in kwargs["input_ids"].tolist() if module.training else ():
+            assert [id_ for id_ in row if id_ != 4] in known, "no such text"
+
+    known = [row["input_ids"].tolist() for row in texts()]
+    (model := gpt2()).register_forward_pre_hook(only_known_rows, with_kwargs=True)
+    report = rehearsed(run_of(tmp_path, model), tmp_path, journal := Journal())
+    assert (report.findings, "no such text" in report.skipped["sees-future"]) == ((), True)
+    assert not any(fact.inconclusive for fact in journal.of(Missing))
+
+
+@pytest.mark.parametrize(
+    ("attention", "expected"), [("flash_attention_2", []), ("eager", [("examples-leak", "error")])]
+)
+def test_packed_examples_where_the_cpu_replaces_the_attention(tmp_path, attention, expected):
+    """As on CPU ranks, without `--tiny`."""
+
+    def load():
+        return type(counting.llama()).from_pretrained(tmp_path / "base", attn_implementation=attention)
+
+    counting.llama().save_pretrained(tmp_path / "base")
+    journal, rows = Journal(), counting.sequences()
+    with no_gpu.on_cpu(print, journal.add):
+        trainer = counting.run(
+            collator=lambda rows: counting.flatten(rows) | {"use_cache": True}, model=load
+        )(tmp_path)
+        assert counting.moved_by_its_neighbour(trainer, rows[:3]) > 0
+        report = rehearsed(trainer, tmp_path, journal)
+    assert (codes(report), "examples-leak" in report.skipped) == (expected, not expected)
