@@ -12,6 +12,7 @@ from outsan.checks.journal import Journal, Skipped
 from outsan.checks.remedies import Remedy
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import error, failed, in_doubt, percent, rule, subject, warning
+from outsan.checks.rules.weights import is_reported_lost, undo_overrides
 from outsan.checks.weight_facts import Reloaded
 
 _WHOLE_STATE = "# Make its state_dict and load_state_dict cover all of its state."
@@ -87,8 +88,11 @@ def resume_differs(resumed: Resumed | Uncompared, journal: Journal) -> Iterator[
     if names := trained or list(resumed.weights) * (other_loss or not resumed.same_batch):
         message = f"A resume does not restore {subject(names)}{by(resumed.weights[names[0]])}.{losses}"
         final = [each for each in journal.of(Reloaded) if each.place == NOWHERE][:1]
+        if any(is_reported_lost(names, each, journal) for each in final):
+            raise Skipped("the checkpoint lacks the same weights as the final save")
         loads = any(not (each.adapter or each.unbuilt or each.failure or each.weights) for each in final)
         fix = Remedy(remedies.resume_with_from_pretrained).text if trained and loads else _SAVE_THE_WEIGHT
+        fix = next(filter(None, (undo_overrides(each, names) for each in final)), fix)
         doubt = "" if trained or losses else "The batches vary, so it is not known whether the loss uses it."
         yield in_doubt(error(names[0], message, fix), doubt)
     elif names := list(resumed.moments):
