@@ -17,7 +17,7 @@ from outsan.checks.failure import users_line
 from outsan.checks.journal import Journal, Skipped
 from outsan.checks.judging import judge
 from outsan.checks.report import Report
-from outsan.checks.stages import attributes, buffers, dry_evaluation, ranks
+from outsan.checks.stages import attributes, buffers, dry_evaluation, gpu, ranks
 from outsan.checks.stages.batches import Batch
 from outsan.checks.stages.datasets import by_source
 from outsan.checks.stages.dry_evaluation import Request
@@ -73,6 +73,8 @@ def check_call(call: Call, journal: Journal) -> None:
     announce(call, journal)
 
     def stages() -> None:
+        if call.name == "train":
+            gpu.apply_kernels(call.trainer)
         check_trainer(call.trainer, request_of(call), journal)
 
     ranks.on_main_rank(journal, stages)
