@@ -225,7 +225,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch, capfd, check)
     assert main(["check", "own"]) == 2
     assert "--trust-remote-code" in capfd.readouterr().err
     assert not Path("ran").exists()
-    assert check("own", "--trust-remote-code") == (1, ["train-step", "unset-attribute"])
+    assert check("own", "--trust-remote-code") == (1, ["unset-attribute"])
 
 
 def test_help_imports_no_torch():
