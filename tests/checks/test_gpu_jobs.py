@@ -16,7 +16,7 @@ from outsan.scripts import launchers
 from outsan.scripts.trainers import Call
 from outsan.training.bounds import CheckedIndices
 from tests.checks import runs
-from tests.checks.runs import codes, gpt2, really, run_of, texts
+from tests.checks.runs import codes, gpt2, really, really_resumed, run_of, texts
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,10 @@ def test_a_first_batch_size_that_does_not_fit(tmp_path):
     build = with_batches_of_16(5, auto_find_batch_size=True)
     assert really(build) is None
     report = outsan.rehearse(build)
-    assert (report.findings, report.skipped) == ((), {})
+    # In old releases each try draws another order of the data, which a resume does not repeat.
+    uninterrupted, resumed = really_resumed(build)
+    expected = [] if uninterrupted == resumed else [("resume-differs", "warning")]
+    assert (codes(report), report.skipped) == (expected, {})
     assert {"data", "optimizer", "save", "resume"} <= {*report.tried}
     report = outsan.check(trainer := build(tmp_path))
     assert (report.findings, report.skipped, trainer._train_batch_size) == ((), {}, 16)
@@ -158,7 +161,7 @@ def test_a_scratch_folder_without_room(save_strategy):
 
     def build(folder):
         model = transformers.GPT2LMHeadModel(
-            transformers.GPT2Config(vocab_size=32, n_embd=128, n_layer=1, n_head=2)
+            transformers.GPT2Config(vocab_size=32, n_embd=128, n_layer=1, n_head=2, eos_token_id=2)
         )
         return run_of(folder, model, arguments={"save_strategy": save_strategy}, callbacks=[Filling()])
 
@@ -186,7 +189,7 @@ def in_fp16(scale, optimizer=torch.optim.SGD, gradient=lambda values: values.hal
         (model := gpt2()).lm_head.weight.register_hook(gradient)
         optimizers = optimizer(model.parameters(), lr=0.1), None
         arguments = {"max_steps": steps, "eval_steps": steps, "save_steps": steps}
-        trainer = run_of(folder, model, arguments=arguments, optimizers=optimizers)
+        trainer = run_of(folder, model, arguments=arguments, optimizers=optimizers, train_dataset=texts(120))
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
         return trainer
 

@@ -116,7 +116,7 @@ def test_a_fault_of_the_forward_pass_is_one_finding(tmp_path):
     def build(folder):
         model = gpt2()
         model.transformer.ln_f.register_forward_pre_hook(lambda *_: {}["scale"])
-        return run_of(folder, model)
+        return run_of(folder, model, arguments={"save_strategy": "no"})
 
     assert isinstance(really(build), KeyError)
     for report in (outsan.check(build(tmp_path)), outsan.rehearse(build)):
