@@ -321,10 +321,6 @@ class TimedOut(NamedTuple):
     place: Place
 
 
-class Twinned(NamedTuple):
-    """The script's pretrained models are replaced by tiny twins."""
-
-
 class Died(NamedTuple):
     """The script's process ended without Python's help, in this stage."""
 

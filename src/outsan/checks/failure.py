@@ -23,6 +23,11 @@ _LIBRARIES = {"outsan", "torch", "transformers", "accelerate", "peft", *sys.stdl
 # The attributes in which an exception collects its whereabouts, on its way out.
 _WITHIN, MODULE = "_outsan_within", "_outsan_module"
 _NO_ATTRIBUTE = re.compile(r"'(\w+)' object has no attribute '(\w+)'")
+# The driver and cuBLAS allocate by themselves, and torch reports their failures as a plain RuntimeError.
+_NO_MEMORY = re.compile(r"CUDA (error: )?out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+NO_GPU_MEMORY = (
+    "The rehearsal ran out of GPU memory. Use a GPU that is free and as large as the job's, or --tiny"
+)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _OUTSAN, _STANDARD = Path(__file__).parents[1], Path(os.__file__).parent
 
@@ -77,11 +82,16 @@ class Failure:
         return re.sub(r"\d+", "", self.text)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_worded_so = isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+    return type(error).__name__ == "OutOfMemoryError" or is_worded_so
+
+
 def _lack_of_room(error: BaseException) -> str:
     """A rehearsal keeps copies that the job does not, and may run on a smaller machine."""
     errors = [each for each in (error, error.__cause__, error.__context__) if each]
-    if any(type(each).__name__ == "OutOfMemoryError" for each in errors):
-        return "The rehearsal ran out of GPU memory, which the job need not. To use the CPU, pass --tiny"
+    if any(map(is_out_of_memory, errors)):
+        return NO_GPU_MEMORY
     if any(os.strerror(code) in str(each) for each in errors for code in (errno.ENOSPC, errno.EDQUOT)):
         return "outsan's scratch folder is full. Set TMPDIR to a folder with more room, or pass --tiny"
     return ""

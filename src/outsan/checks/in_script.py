@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from outsan.checks import whereabouts
-from outsan.checks.facts import Crashed, Exited, Finished, OwnLoop, Resumable, ScriptRaised, Twinned
+from outsan.checks.facts import Crashed, Exited, Finished, OwnLoop, Resumable, ScriptRaised, 
 from outsan.checks.failure import Failure, users_line
 from outsan.checks.formats import inert
 from outsan.checks.journal import Entered, Journal, JournalFile
@@ -80,12 +80,12 @@ def start(argument: str) -> None:
     def replaced(text: str) -> None:
         journal.note(f"{'--tiny' if task.tiny else 'ranks'}: {text}")
 
-    if task.tiny:
-        journal.add(Twinned())
     if on_cpu:
-        _hooks.enter_context(tiny_twins(replaced) if task.tiny else no_gpu.on_cpu(replaced))
+        _hooks.enter_context((tiny_twins if task.tiny else no_gpu.on_cpu)(replaced, journal.add))
     if launch and on_cpu:
         _hooks.enter_context(sharding.sharding_on_cpu(replaced, launch.asked))
+    elif launch:
+        _hooks.enter_context(sharding.on_fewer_ranks(replaced, launch.asked))
     if not sharded and (launch or on_cpu):
         _hooks.enter_context(sharding.without_sharding(replaced))
     if launch and launch.ranks == 1 and not sharded:

@@ -14,13 +14,13 @@ from outsan.checks.facts import (
     Raised,
     ScriptRaised,
     TimedOut,
-    Twinned,
     met_earlier,
 )
 from outsan.checks.journal import Journal, Skipped, Tried
 from outsan.checks.report import Finding
 from outsan.checks.rules.rule import BY_HAND, error, failed, in_doubt, rule, warning
 from outsan.checks.rules.running import lacks_files, lacks_metrics
+from outsan.scripts.replaced import Replaced
 
 _STAGES = {
     "start": "before it called a trainer",
@@ -79,7 +79,9 @@ def _doubt(ending: ScriptRaised, journal: Journal) -> str:
         return "The run was shortened to three steps, so it has none of the later checkpoints and logs."
     if kinds & {"IndexError", "ValueError"} and ending.uses_predictions and journal.of(Predicted):
         return "predict was shortened to a few examples, which may be the cause."
-    if journal.of(Twinned) and re.search(r"size mismatch|shape|out of range", failure.text):
+    if Replaced("model") in journal.of(Replaced) and re.search(
+        r"size mismatch|shape|out of range", failure.text
+    ):
         return "The model is a tiny twin, whose sizes may be the cause."
     return ""
 

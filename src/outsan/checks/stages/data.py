@@ -46,10 +46,12 @@ class Examples:
     Attributes:
         repairs: One for each dataset with bad rows.
         random: Whether the same training rows give another batch each time, as with masking or augmentation.
+        read: The number of training rows that were read.
     """
 
     repairs: dict[Source, Repair] = field(default_factory=dict)
     random: bool = False
+    read: int = 0
 
     def repair(self, trainer: Any) -> None:
         for source, repair in self.repairs.items():
@@ -67,6 +69,8 @@ def examine(trainer: Any, datasets: Mapping[Source, Any], seconds: float, journa
             limit = max(args.max_steps, 0) * per_step * args.world_size or None
             scanned = scan(loader.dataset, str(source), now + (end - now) / (len(datasets) - position), limit)
             journal.tried("data")
+            if source == Source("train_dataset"):
+                examples.read = scanned.read
             total = f" of the {len(loader.dataset):,}" if isinstance(loader.dataset, Sized) else ""
             journal.note(f"Read {scanned.read:,}{total} rows of {source}.")
             if not scanned.complete:

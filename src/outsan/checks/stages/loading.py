@@ -135,7 +135,10 @@ def _adapter_on_base(model: Any, folder: Path) -> Loaded:
     try:
         fresh, new = _from_pretrained(cls, name, args, kwargs)
     except Exception as error:
-        raise Skipped(f"the base model cannot be loaded again: {Failure.of(error).text}") from error
+        failure = Failure.of(error)
+        if failure.excuse or "MemoryError" in failure.kinds:
+            raise  # The caller knows whose fault these are.
+        raise Skipped(f"the base model cannot be loaded again: {failure.text}") from error
     vocabulary = _vocabulary(base)
     if vocabulary and vocabulary != _vocabulary(fresh):
         fresh.resize_token_embeddings(vocabulary)

@@ -36,16 +36,20 @@ class RowCounter:
         return result
 
     def _loop(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._cut, arguments = 0, self._run.trainer.args
+        self._cut = 0
         output = original(*args, **kwargs)
-        dataset = getattr(args[0] if args else kwargs.get("dataloader"), "dataset", None)
+        with self._run.journal.recording(Rows):
+            self._count(args[0] if args else kwargs.get("dataloader"), output)
+        return output
+
+    def _count(self, loader: object, output: Any) -> None:
+        arguments, dataset = self._run.trainer.args, getattr(loader, "dataset", None)
         labels, predictions = (_rows(getattr(output, name, None)) for name in ("label_ids", "predictions"))
         if predictions is not None and getattr(arguments, "eval_do_concat_batches", True):
             examples = len(dataset) if isinstance(dataset, Sized) else output.num_samples
             self._run.journal.add(
                 Rows(examples, labels, predictions, self._cut, arguments.dataloader_drop_last)
             )
-        return output
 
 
 def _rows(value: object) -> int | None:
