@@ -12,6 +12,7 @@ from outsan import paths
 from outsan.collect.memory import Folder, parse_folder
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.paths import Paths
+from outsan.training import checkpoints
 from outsan.training.ddp import protect
 from outsan.training.loop import run_loop
 from outsan.training.options import Options
@@ -44,7 +45,8 @@ def patch(
     """Make one trainer evaluate whatever its model returns: exactly, in linear time, on any number of ranks.
 
     Caches never reach `compute_metrics`, every dimension is padded, and each example arrives once, in dataset
-    order. `ddp_safe` is applied to the model. Calling this again replaces the options.
+    order. A resume and `load_best_model_at_end` restore every weight, or raise and name one that they cannot.
+    `ddp_safe` is applied to the model. Calling this again replaces the options.
 
     Args:
         trainer: A `transformers.Trainer`, or an instance of any subclass.
@@ -185,6 +187,16 @@ class _Methods:
             attributes[_STATE] = attributes[_STATE]._replace(unprotect=protect(model))
         return model
 
+    def load_from_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        return self._load("_load_from_checkpoint", checkpoints.resume)(*args, **kwargs)
+
+    def load_best_model(self, *args: Any, **kwargs: Any) -> Any:
+        return self._load("_load_best_model", checkpoints.load_best)(*args, **kwargs)
+
+    def _load(self, name: str, stand_in: Callable[..., Any]) -> Callable[..., Any]:
+        own = self._own(name)
+        return own if self._options() is None else partial(stand_in, self._trainer, own)
+
     def reduce(self, protocol: int) -> Any:
         """How `copy` and `pickle` take the trainer apart. They look `__reduce_ex__` up on the instance."""
         make, arguments, state, *rest = self._own("__reduce_ex__")(protocol)
@@ -194,6 +206,7 @@ class _Methods:
 
 
 _METHODS = {name: name for name in ("prediction_step", "evaluation_loop", "call_model_init")}
+_METHODS |= {f"_{name}": name for name in ("load_from_checkpoint", "load_best_model")}
 _METHODS["__reduce_ex__"] = "reduce"
 
 
