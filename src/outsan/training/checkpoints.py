@@ -43,8 +43,8 @@ def load_best(trainer: Any, own: Callable[..., Any], /, *args: Any, **kwargs: An
 
 def has_own_format(trainer: Any) -> bool:
     """FSDP, DeepSpeed and SageMaker save shards by the model's own names, and load them themselves."""
-    sagemaker = sys.modules["transformers.trainer"].is_sagemaker_mp_enabled()
-    return bool(trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or sagemaker)
+    is_sharded = any(getattr(trainer, name, False) for name in ("is_fsdp_enabled", "is_deepspeed_enabled"))
+    return is_sharded or bool(sys.modules["transformers.trainer"].is_sagemaker_mp_enabled())
 
 
 def _restore(trainer: Any, model: nn.Module, folder: str | None, own: partial[Any]) -> Any:
