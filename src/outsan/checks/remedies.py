@@ -106,14 +106,6 @@ def save_copies(trainer: Any, model: Any, tied_weights: list[str]) -> None:
     model._register_state_dict_hook(copy_tied_weights)
 
 
-def resume_with_from_pretrained(trainer: Any, model: Any) -> None:
-    # The checkpoint has other names for these weights, and only from_pretrained translates them.
-    def load_from_checkpoint(checkpoint, model=None):
-        trainer.model.load_state_dict(type(trainer.model).from_pretrained(checkpoint).state_dict())
-
-    trainer._load_from_checkpoint = load_from_checkpoint
-
-
 def return_outputs_by_name(trainer: Any, model: Any) -> None:
     # Have compute_loss return (loss, {"logits": logits}). Until then:
     def compute_loss(*args, original=trainer.compute_loss, **options):

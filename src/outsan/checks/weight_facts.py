@@ -114,3 +114,27 @@ class Rows(NamedTuple):
     predictions: int
     cut: int
     drops_last: bool
+
+
+class BestModel(NamedTuple):
+    """The model after `load_best_model_at_end`, against its weights when the best checkpoint was saved.
+
+    Attributes:
+        weights: Those that differ, and by how much relative to their size. Empty if the loading raised.
+        cured_by_patch: Whether the loading of `patch` was seen to restore them all.
+    """
+
+    weights: dict[str, float]
+    cured_by_patch: bool
+
+
+class ResumedWithPatch(NamedTuple):
+    """After the resume, the checkpoint was loaded again: in the trainer's own way, then as `patch` does.
+
+    Attributes:
+        weights: Those that only the second restored, and by how much they differed.
+        ends_failure: Whether only the first raised.
+    """
+
+    weights: dict[str, float]
+    ends_failure: bool

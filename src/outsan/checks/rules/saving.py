@@ -1,21 +1,21 @@
-"""Saves that fail, and resumes that fail or do not continue the run."""
+"""Saves that fail, best models that are not loaded, and resumes that fail or do not continue the run."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
-from outsan.checks import remedies
-from outsan.checks.facts import Raised, Resumed, Uncompared
-from outsan.checks.failure import NOWHERE
+from outsan.checks.facts import Raised, Resumed, ScriptRaised, Uncompared
 from outsan.checks.journal import Journal, Skipped
-from outsan.checks.remedies import Remedy
 from outsan.checks.report import Finding
-from outsan.checks.rules.rule import error, failed, in_doubt, percent, rule, subject, warning
-from outsan.checks.weight_facts import Reloaded
+from outsan.checks.rules.rule import PATCH, error, failed, in_doubt, percent, rule, subject, warning
+from outsan.checks.weight_facts import BestModel, ResumedWithPatch
 
 _WHOLE_STATE = "# Make its state_dict and load_state_dict cover all of its state."
 _SAVE_THE_WEIGHT = "# The checkpoint lacks this weight. Add it to modules_to_save, or seed before it is made."
+_SAVE_THE_BEST = (
+    "# The checkpoint lacks this weight, or the loading skips it. With PEFT, add it to modules_to_save."
+)
 _SAME_ORDER = (
     "# Give each shuffle and split of the data a seed. After the first epoch, transformers 4 or an\n"
     '# accelerate before 1.7 may lose the order unless the save ends an epoch, as with save_strategy="epoch".'
@@ -35,17 +35,33 @@ _NUMPY_GLOBALS = (
 def save_step(raised: Raised, journal: Journal) -> Iterator[Finding]:
     """A checkpoint or the final model cannot be written, or the best one cannot be loaded."""
     if raised.part == "best model":
-        yield failed("The best checkpoint cannot be loaded", raised.failure, _NO_BEST, raised.path)
-    else:
-        what = "The first checkpoint cannot be saved" if raised.part == "checkpoint" else "save_model fails"
-        # A run that saves no checkpoint may have its own way of saving, or none.
-        yield failed(
-            what,
-            raised.failure,
-            raised.cure,
-            raised.path,
-            "warning" if raised.part == "unasked save" else "error",
+        fix = PATCH if any(each.cured_by_patch for each in journal.of(BestModel)) else _NO_BEST
+        yield failed("The best checkpoint cannot be loaded", raised.failure, fix, raised.path)
+        return
+    what = "The first checkpoint cannot be saved" if raised.part == "checkpoint" else "save_model fails"
+    if raised.part != "unasked save":
+        yield failed(what, raised.failure, raised.cure, raised.path)
+        return
+    # A run that saves no checkpoint may have its own way of saving, or none.
+    met = [each.failure for each in journal.of(ScriptRaised) if each.failure.gist == raised.failure.gist]
+    yield failed(
+        what, met[0] if met else raised.failure, raised.cure, raised.path, "error" if met else "warning"
+    )
+
+
+@rule("best-model-differs", BestModel, stage="best-model")
+def best_model_differs(best: BestModel, journal: Journal) -> Iterator[Finding]:
+    """After `load_best_model_at_end`, the model is not the best checkpoint."""
+    if names := list(best.weights):
+        what = f"{subject(names)}{_by(best.weights[names[0]])}"
+        message = (
+            f"The final model is not the best checkpoint: load_best_model_at_end does not restore {what}."
         )
+        yield error(names[0], message, PATCH if best.cured_by_patch else _SAVE_THE_BEST)
+
+
+def _by(distance: float) -> str:
+    return f", which differs by {percent(distance)}" if math.isfinite(distance) else ""
 
 
 @rule("resume-step", Resumed, "resume", "given checkpoint", "resumed callback", stage="resume")
@@ -60,7 +76,10 @@ def resume_step(raised: Raised | Resumed, journal: Journal) -> Iterator[Finding]
         yield failed(what, failure, fix or _OTHER_CHECKPOINT, raised.path)
     elif raised.part == "resume":
         if not any(each.part in ("step", "train") and each.failure.gist == failure.gist for each in earlier):
-            yield failed("Training cannot resume from its own checkpoint", failure, fix)
+            is_cured = any(each.ends_failure for each in journal.of(ResumedWithPatch))
+            yield failed(
+                "Training cannot resume from its own checkpoint", failure, PATCH if is_cured else fix
+            )
     elif raised.confirmed and not any(
         (each.part, each.path) == ("callback", raised.path) for each in earlier
     ):
@@ -76,23 +95,20 @@ def resume_differs(resumed: Resumed | Uncompared, journal: Journal) -> Iterator[
     def differs(path: str, what: str, fix: str) -> Finding:
         return warning(path, f"After a resume, {what} differs from the uninterrupted run's.", fix)
 
-    def by(distance: float) -> str:
-        return f", which differs by {percent(distance)}" if math.isfinite(distance) else ""
-
     (rates, new_rates), (loss, new_loss) = resumed.rates, resumed.losses
     other_loss = abs(new_loss - loss) > 1e-4 * abs(loss)
     losses = f" The next loss is {new_loss:.6g} in place of {loss:.6g}." * (other_loss and resumed.same_batch)
-    trained = [name for name in resumed.weights if name in resumed.trainable]
+    cured = {name: size for each in journal.of(ResumedWithPatch) for name, size in each.weights.items()}
+    weights = resumed.weights | cured
+    trained = [name for name in weights if name in resumed.trainable]
     # A frozen weight that is random does no harm unless the loss uses it.
-    if names := trained or list(resumed.weights) * (other_loss or not resumed.same_batch):
-        message = f"A resume does not restore {subject(names)}{by(resumed.weights[names[0]])}.{losses}"
-        final = [each for each in journal.of(Reloaded) if each.place == NOWHERE][:1]
-        loads = any(not (each.adapter or each.unbuilt or each.failure or each.weights) for each in final)
-        fix = Remedy(remedies.resume_with_from_pretrained).text if trained and loads else _SAVE_THE_WEIGHT
+    if names := trained or list(weights) * (other_loss or not resumed.same_batch):
+        message = f"A resume does not restore {subject(names)}{_by(weights[names[0]])}.{losses}"
+        fix = PATCH if cured.keys() >= set(names) else _SAVE_THE_WEIGHT
         doubt = "" if trained or losses else "The batches vary, so it is not known whether the loss uses it."
         yield in_doubt(error(names[0], message, fix), doubt)
     elif names := list(resumed.moments):
-        what = f"the optimizer's state at {subject(names)}{by(resumed.moments[names[0]])}"
+        what = f"the optimizer's state at {subject(names)}{_by(resumed.moments[names[0]])}"
         yield error("optimizer", f"A resume does not restore {what}.", _WHOLE_STATE)
     elif not math.isclose(sum(rates), sum(new_rates), rel_tol=1e-4):
         yield differs(

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from outsan.checks.facts import Resumed
+from outsan.checks.failure import failure_of
 from outsan.checks.stages.samples import Sample, local_samples, weights_of
+from outsan.checks.weight_facts import ResumedWithPatch
+from outsan.training import checkpoints
 from outsan.training.leaves import same_tensors, tensors
 
 # Loading casts the optimizer's state to the dtype of the weights, and a checkpoint may be in 16 bits.
@@ -61,6 +66,36 @@ class StepState:
             random_data or not self.keeps_order,
             (self.loss, resumed.loss),
         )
+
+
+def try_patch(
+    trainer: Any, checkpoint: Path, saved: StepState | None, resumed: StepState | None
+) -> ResumedWithPatch:
+    """Find out whether `patch` restores what the resume did not. This uses the trainer up."""
+    if (
+        not saved
+        or checkpoints.has_own_format(trainer)
+        or (resumed and not changed(saved.weights, resumed.weights))
+    ):
+        return ResumedWithPatch({}, False)
+    own = trainer._load_from_checkpoint
+    fails = failure_of(partial(own, str(checkpoint)))
+    wrong = changed(saved.weights, local_samples(weights_of(trainer.model)))
+    if failure_of(partial(checkpoints.resume, trainer, own, str(checkpoint))):
+        return ResumedWithPatch({}, False)
+    left = changed(saved.weights, local_samples(weights_of(trainer.model)))
+    return ResumedWithPatch({name: size for name, size in wrong.items() if name not in left}, bool(fails))
+
+
+def changed(before: Mapping[str, Sample], after: Mapping[str, Sample]) -> dict[str, float]:
+    """The weights that differ at all, and by how much. A step early in a warm-up moves them very little."""
+    distances = {name: sample.distance(after.get(name)) for name, sample in before.items()}
+    cast = {name for name in before.keys() & after.keys() if before[name].dtype != after[name].dtype}
+    return {
+        name: distance
+        for name, distance in distances.items()
+        if distance and not (name in cast and before[name].equals(after[name]))
+    }
 
 
 def _differing(before: Mapping[str, Sample], after: Mapping[str, Sample]) -> dict[str, float]:

@@ -14,8 +14,13 @@ from typing import Any
 from outsan.checks import remedies
 from outsan.checks.facts import Doomed, Raised
 from outsan.checks.failure import failure_of
+from outsan.checks.journal import Skipped
 from outsan.checks.remedies import Remedy
+from outsan.checks.stages.resuming import changed
 from outsan.checks.stages.run import Run
+from outsan.checks.stages.samples import Sample, local_samples, plain_name, weights_of
+from outsan.checks.weight_facts import BestModel
+from outsan.training import checkpoints
 from outsan.training.leaves import address
 from outsan.training.overrides import Overrides
 
@@ -34,6 +39,7 @@ class Saving:
         self._limited = bool(args.save_total_limit)
         self.checkpoints: dict[int, Path] = {}
         self.broken = False
+        self._saved_weights: dict[str, dict[str, Sample]] = {}
         # Beside the later checkpoints of an earlier run, that of the second step would be deleted at once.
         run.undo.set(args, save_total_limit=None)
         run.undo.wrap(self._trainer, "_save_checkpoint", self._checkpoint)
@@ -43,7 +49,10 @@ class Saving:
         trainer, state = self._trainer, self._trainer.state
         self._run.journal.add(Doomed([str(each) for each in self._earlier if self._is_doomed(each)]))
         written = Path(trainer.args.output_dir, f"checkpoint-{state.global_step}")
-        if self._save("checkpoint", partial(original, *args, **kwargs)) and written.is_dir():
+        is_saved = self._save("checkpoint", partial(original, *args, **kwargs))
+        if is_saved and trainer.args.load_best_model_at_end:
+            self._saved_weights[written.name] = _samples(trainer.model)
+        if is_saved and written.is_dir():
             # The script may delete its checkpoints, and the resume does not see the files that it writes.
             self.checkpoints[state.global_step] = kept = self._run.folder / written.name
             trainer.accelerator.wait_for_everyone()
@@ -64,6 +73,8 @@ class Saving:
         part = "unasked save" if self._trainer.args.save_strategy == "no" else "final save"
         folder = self._run.folder / "model"
         with Overrides() as undo:
+            if part == "unasked save":  # Whether the script meets the failure shows only without the fixes.
+                _undo_remedies_on_exit(self._trainer.model, undo)
             # With any other type, `save_model` writes nothing. A script can switch to this one, too.
             if plugin := getattr(self._trainer.accelerator.state, "fsdp_plugin", None):
                 undo.set(plugin, state_dict_type=type(plugin.state_dict_type).FULL_STATE_DICT)
@@ -91,11 +102,57 @@ class Saving:
         return failure is None
 
     def _load_best(self, original: Callable[[], object]) -> None:
-        if not self.broken:
-            self._run.journal.tried("best-model")
-            with self._run.journal.during("best-model"):
-                if failure := failure_of(original):
-                    self._run.record(Raised("best model", failure, "best_model"))
+        if self.broken:
+            return
+        trainer, journal = self._trainer, self._run.journal
+        journal.tried("best-model")
+        with journal.during("best-model"), journal.recording(BestModel):
+            best = self._saved_weights.get(Path(trainer.state.best_model_checkpoint or "").name)
+            last = _samples(trainer.model)
+            if failure := failure_of(original):
+                self._run.record(Raised("best model", failure, "best_model"))
+                if best and self._patch_restores(best, original):
+                    journal.add(BestModel({}, True))
+                return
+            if best is None:
+                raise Skipped("the best checkpoint is that of an earlier run")
+            if not changed(best, last):
+                raise Skipped("no weight changed after the best checkpoint")
+            loaded = _samples(trainer.model)
+            if (wrong := changed(best, loaded)) and self._patch_restores(best, original):
+                journal.add(BestModel(wrong, True))
+            else:
+                # The script may save other values on purpose, such as an average, and those were loaded.
+                written = changed(last, loaded)
+                journal.add(BestModel({n: size for n, size in wrong.items() if n not in written}, False))
+
+    def _patch_restores(self, best: dict[str, Sample], own: Callable[[], object]) -> bool:
+        trainer = self._trainer
+        if checkpoints.has_own_format(trainer) or failure_of(partial(checkpoints.load_best, trainer, own)):
+            return False
+        return not changed(best, _samples(trainer.model))
+
+
+def _samples(model: Any) -> dict[str, Sample]:
+    """This rank's part of the weights, and of the buffers that are meant to be saved."""
+    unsaved = {
+        plain_name(f"{path}.{name}".lstrip("."))
+        for path, module in model.named_modules()
+        for name in module._non_persistent_buffers_set
+    }
+    weights = weights_of(model, buffers=True)
+    return local_samples({name: weight for name, weight in weights.items() if name not in unsaved})
+
+
+def _undo_remedies_on_exit(model: Any, undo: Overrides) -> None:
+    """Covers all that `_remedies` changes in a model."""
+    if (config := getattr(model, "generation_config", None)) is not None:
+        undo.preserve(config)
+        undo.on_exit(partial(setattr, model, "generation_config", config))
+    undo.set(model, _state_dict_hooks=model._state_dict_hooks.copy())
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.is_sparse and not tensor.is_contiguous():
+            undo.on_exit(partial(setattr, tensor, "data", tensor.data))
 
 
 def _link_or_copy(source: str, target: str) -> None:
