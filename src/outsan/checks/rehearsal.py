@@ -19,7 +19,7 @@ from outsan.checks.stages.datasets import by_source
 from outsan.checks.stages.dry_run import uncompiled
 from outsan.checks.stages.evaluating import Evaluating
 from outsan.checks.stages.reloading import Reloading
-from outsan.checks.stages.resuming import StepState
+from outsan.checks.stages.resuming import StepState, try_patch
 from outsan.checks.stages.run import Run, WholeSets
 from outsan.checks.stages.saving import Saving
 from outsan.checks.stages.short_run import ShortRun
@@ -119,6 +119,7 @@ class Rehearsal:
             if handover.optimizer_fails:
                 short.replace_optimizer()
             short.train(partial(call.method, **arguments), str(handover.checkpoint))
+        journal.add(try_patch(trainer, handover.checkpoint, handover.state, short.state))
         if handover.state and short.state:
             random_data = handover.examples.random or trainer.args.ignore_data_skip
             journal.add(handover.state.against(short.state, random_data))
