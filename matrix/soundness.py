@@ -1,6 +1,7 @@
-"""Which architectures lose weights in their own save or resume, mix packed examples, or see the future.
+"""Which architectures lose weights in their own checkpoints, mix packed examples, or see the future.
 
-outsan measures each. Whatever it finds is then measured again with transformers alone.
+outsan measures each. Whatever it finds is then measured again with transformers alone. The columns for
+`patch` are measured by that second way only.
 """
 
 import argparse
@@ -20,6 +21,7 @@ os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
 import torch
 import transformers
 
+import outsan
 from matrix import results
 from matrix.isolation import Lost, isolated
 from matrix.sweep import architectures
@@ -34,7 +36,12 @@ from outsan.testing import example_batch, tiny_model
 from outsan.testing.tasks import TASKS
 
 LENGTH, EXAMPLE = 24, 8
-CODES = {"save": ("save-step", "reload-differs"), "resume": ("resume-step", "resume-differs")}
+CODES = {
+    "save": ("save-step", "reload-differs"),
+    "resume": ("resume-step", "resume-differs"),
+    "best": ("best-model-differs",),
+}
+PATCHED = ("patched resume", "patched best")
 # What float32 may round away, relative to the largest value.
 NOISE = 1e-6
 
@@ -46,7 +53,36 @@ class SaveAndResume(Rehearsal):
         pass
 
 
-def trainer_for(model, batch, folder):
+class SecondIsBest(transformers.TrainerCallback):
+    """Names the best checkpoint without an evaluation, which is the other sweep's subject."""
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3:
+            state.best_model_checkpoint = str(Path(args.output_dir, "checkpoint-2"))
+            control.should_save = False
+
+
+class Copies(transformers.TrainerCallback):
+    """Keeps the model's state after each step. With `spoils`, it then spoils the weights of the last."""
+
+    def __init__(self, spoils=False):
+        self.after, self._spoils = {}, spoils
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.after[state.global_step] = copy.deepcopy(model.state_dict())
+        if self._spoils and state.global_step == 3:
+            spoil(model)
+
+
+def spoil(model):
+    """Change each weight that is meant to be saved, so that one which no gradient reaches is tested too."""
+    unsaved = model._keys_to_ignore_on_save or ()
+    for name, weight in model.named_parameters():
+        if name not in unsaved and weight.is_floating_point():
+            weight.data.add_(1)
+
+
+def trainer_for(model, batch, folder, *callbacks, best=True):
     arguments = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=1,
@@ -60,7 +96,15 @@ def trainer_for(model, batch, folder):
         report_to=[],
         disable_tqdm=True,
     )
-    return transformers.Trainer(copy.deepcopy(model), arguments, lambda _: copy.deepcopy(batch), [0, 1, 2])
+    trainer = transformers.Trainer(
+        copy.deepcopy(model),
+        arguments,
+        lambda _: copy.deepcopy(batch),
+        [0, 1, 2],
+        callbacks=[SecondIsBest(), *callbacks],
+    )
+    trainer.args.load_best_model_at_end = best  # Only now, as Trainer would ask for a metric.
+    return trainer
 
 
 def rehearsed(model, batch, folder):
@@ -71,7 +115,7 @@ def rehearsed(model, batch, folder):
     )
     rehearsal.train(Call(first, "train", first.train, (), {}))
     if rehearsal.handover:
-        second = trainer_for(model, batch, folder / "2")
+        second = trainer_for(model, batch, folder / "2", best=False)
         rehearsal.resume(Call(second, "train", second.train, (), {}), rehearsal.handover, journal)
     return judge(journal)
 
@@ -94,7 +138,7 @@ def weights_differ(one, other):
 
 
 def plain_save_differs(model, batch, folder):
-    (trainer := trainer_for(model, batch, folder)).train()
+    (trainer := trainer_for(model, batch, folder, best=False)).train()
     try:
         trainer.save_model()
         torch.manual_seed(1)
@@ -106,13 +150,54 @@ def plain_save_differs(model, batch, folder):
     )
 
 
-def plain_resume_differs(model, batch, folder):
-    (first := trainer_for(model, batch, folder)).train()
-    try:
-        (second := trainer_for(model, batch, folder)).train(str(folder / "checkpoint-2"))
-    except Exception:
-        return True
-    return weights_differ(first.model, second.model)
+def first_difference(one, other):
+    """The name of the first entry in which two state dicts are not equal bit for bit."""
+    tensors = ((name, value) for name, value in one.items() if isinstance(value, torch.Tensor))
+    unequal = (name for name, value in tensors if not value.nan_to_num().equal(other[name].nan_to_num()))
+    return next(unequal, "")
+
+
+class Unbroken:
+    """A run of the plain Trainer, and the runs that resume from its second step, which is its best."""
+
+    def __init__(self, model, batch, folder):
+        self._build, self._checkpoint = partial(trainer_for, model, batch, folder), folder / "checkpoint-2"
+        trainer, self._best_fails = self._build(copies := Copies()), False
+        self._after = copies.after
+        try:
+            trainer.train()
+        except Exception:
+            if 3 not in copies.after:
+                raise
+            self._best_fails = True
+        self._final = trainer.model.state_dict()
+
+    def best_differs(self):
+        return self._best_fails or bool(first_difference(self._after[2], self._final))
+
+    def resume_differs(self):
+        try:
+            (trainer := self._build(best=False)).train(str(self._checkpoint))
+        except Exception:
+            return True
+        return bool(first_difference(self._after[3], trainer.model.state_dict()))
+
+    def with_patch(self):
+        """The cells of both columns. The weights are spoilt before the resume, and before the best model."""
+        trainer, trial = outsan.patch(self._build(copies := Copies(spoils=True))), {}
+        spoil(trainer.model)
+        with attempt(trial, "error"):
+            trainer.train(str(self._checkpoint))
+        found = {
+            "patched resume": first_difference(self._after[3], copies.after[3])
+            if copies.after
+            else trial["error"],
+            "patched best": trial["error"] or first_difference(self._after[2], trainer.model.state_dict()),
+        }
+        return {
+            column: {"result": "fails", "found": f"error: {what}"} if what else {"result": "passes"}
+            for column, what in found.items()
+        }
 
 
 def plain_tokens_matter(model, inputs, changed, watched):
@@ -140,15 +225,32 @@ def of_saving(model, folder):
     batch = example_batch(model, rows=2, length=EXAMPLE)
     report, cells = rehearsed(model, batch, folder), {}
     broken = [each.message for each in report.findings if each.code in ("train-step", "non-finite-loss")]
-    for column, confirm in (("save", plain_save_differs), ("resume", plain_resume_differs)):
-        found = [f"{each.severity}: {each.message}" for each in report.findings if each.code in CODES[column]]
-        if reason := next(iter(broken), None) or (not found and report.skipped.get(CODES[column][1])):
+    if broken:
+        return {column: {"result": "not tried", "reason": broken[0]} for column in (*CODES, *PATCHED)}
+    found = {column: [each for each in report.findings if column_of(each) == column] for column in CODES}
+    said = {column: "".join(f"{f.severity}: {f.message}" for f in each[:1]) for column, each in found.items()}
+    if any(each.code == "save-step" for each in found["save"]):
+        cells = {column: {"result": "not tried", "reason": "the save fails"} for column in (*CODES, *PATCHED)}
+        return cells | {"save": verdict(said["save"], partial(plain_save_fails, model, folder / "plain"))}
+    unbroken = Unbroken(model, batch, folder / "unbroken")
+    for column, confirm in (
+        ("save", partial(plain_save_differs, model, batch, folder / "save")),
+        ("resume", unbroken.resume_differs),
+        ("best", unbroken.best_differs),
+    ):
+        if not said[column] and (reason := report.skipped.get(CODES[column][-1])):
             cells[column] = {"result": "not tried", "reason": reason}
-        elif column == "save" and any(each.code == "save-step" for each in report.findings):
-            cells[column] = verdict(found[0], partial(plain_save_fails, model, folder / "plain"))
         else:
-            cells[column] = verdict(next(iter(found), ""), partial(confirm, model, batch, folder / column))
-    return cells
+            cells[column] = verdict(said[column], confirm) | {"fixes": [each.fix for each in found[column]]}
+    if cells["best"]["result"] == "passes" and unbroken.best_differs():
+        cells["best"] = {"result": "unconfirmed", "found": ""}
+    return cells | unbroken.with_patch()
+
+
+def column_of(finding):
+    if (finding.code, finding.path) == ("save-step", "best_model"):
+        return "best"
+    return next((column for column, codes in CODES.items() if finding.code in codes), None)
 
 
 def plain_save_fails(model, folder):
@@ -222,8 +324,8 @@ def main():
     versions = {name: imported(name) for name in ("torch", "transformers", "accelerate")}
     name = f"soundness-{versions['transformers']}"
     run = results.load(name)
-    if not run or run["versions"] != versions:
-        run = {"versions": versions, "entries": {}}
+    if not run or (run["versions"], run.get("columns")) != (versions, [*CODES, *PATCHED]):
+        run = {"versions": versions, "columns": [*CODES, *PATCHED], "entries": {}}
     run["available"] = len(available)
 
     # Do the lazy imports once, here, and keep the collector from touching the pages that forks share.

@@ -8,27 +8,35 @@ from matrix.support import code, table
 INTRODUCTION = """\
 # Saving and packing by architecture
 
-These architectures do not survive their own save or resume, are unsafe to pack, or see the future, with
-transformers alone. Search this page for your `model_type`, and [rehearse](gate.md) your own script to see
+With transformers alone, these architectures do not survive their own save or resume, do not end as their best
+checkpoint, are unsafe to pack, or see the future. [`outsan.patch(trainer)`](checkpoints.md) cures the resume
+and the best model. Search this page for your `model_type`, and [rehearse](gate.md) your own script to see
 whether it is affected."""
 
 METHOD = """\
 `nox -s soundness` writes this page. Each architecture is a [tiny model](testing.md) with its main head and
 eager attention, in float32 on a CPU. It trains for three steps, and is saved, loaded under another seed, and
-resumed from the second step. A causal model also gets three examples in one row, marked by `position_ids`,
-with no mask and no cache.
+resumed from the second step, which is also its best checkpoint. A causal model also gets three examples in
+one row, marked by `position_ids`, with no mask and no cache.
 
 outsan's own stages measure each. A result is listed only if a second measurement, with transformers alone,
 confirms it; otherwise it counts as unconfirmed. A tiny config can show a fault that a released checkpoint
-does not, and GPU kernels may keep packed examples apart where the eager code does not."""
+does not, and GPU kernels may keep packed examples apart where the eager code does not.
+
+Under `patch`, 1 is added to every weight before the resume, and again before the best model is loaded. Each
+result then has to equal, bit for bit, the state that an unbroken run of the plain Trainer had then."""
 
 # For each measurement: its heading, and what its failure means.
 SECTIONS = {
     "save": ("Saving", "The model cannot be saved or loaded, or comes back as another model."),
     "resume": ("Resuming", "The run cannot be resumed, or ends with other weights than an unbroken one."),
+    "best": ("Best model", "After `load_best_model_at_end`, the model is not the best checkpoint."),
+    "patched resume": ("Resuming under `patch`", "The resume fails in spite of `patch`."),
+    "patched best": ("Best model under `patch`", "The best model is not restored in spite of `patch`."),
     "pack": ("Packing", "Changing one example changes the outputs of the others in its row."),
     "future": ("Later tokens", "Changing later tokens changes the outputs of earlier positions."),
 }
+INFLUENCES = ("pack", "future")
 RESULTS = ("passes", "fails", "unconfirmed", "not tried")
 
 
@@ -49,7 +57,7 @@ def failures(runs, column):
     for name in names:
         found = [each[name]["found"] for each in measured if each.get(name, {}).get("result") == "fails"]
         verdicts = [each.get(name, {}).get("result", "").replace("fails", "**fails**") for each in measured]
-        yield [name, *verdicts, evidence(found[-1]) if column in ("save", "resume") else found[-1]]
+        yield [name, *verdicts, found[-1] if column in INFLUENCES else evidence(found[-1])]
 
 
 def page(runs):
@@ -67,7 +75,7 @@ def page(runs):
     ]
     parts = [INTRODUCTION, table("|".join(["", "transformers", *RESULTS]), totals), " ".join(reach)]
     for column, (title, meaning) in SECTIONS.items():
-        last = "first weight or error" if column in ("save", "resume") else "change, in typical values"
+        last = "change, in typical values" if column in INFLUENCES else "first weight or error"
         rows = list(failures(runs, column))
         parts += [
             f"## {title}",
