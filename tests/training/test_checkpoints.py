@@ -200,6 +200,19 @@ def second_is_active():
     return model
 
 
+def both_are_active():
+    model = beside_a_reference()
+    model.base_model.set_adapter(["default", "reference"])
+    return model
+
+
+def compiled():
+    """It has the wrapper of `torch.compile`, and runs eagerly, which is quicker."""
+    model = torch.compile(inner := peft.get_peft_model(llama(), lora()))
+    vars(model)["forward"] = inner.forward
+    return model
+
+
 def added_in_place():
     (model := llama()).add_adapter(lora())
     return model
@@ -216,6 +229,7 @@ ADAPTERS = {
     "named": (lambda: peft.get_peft_model(llama(), lora(), adapter_name="mine"), {"best"}),
     "beside a reference": (beside_a_reference, set()),
     "the second is active": (second_is_active, {"best"}),
+    "both are active": (both_are_active, {"best", "resume"}),
     "added in place": (added_in_place, {"best", "resume"}),
 }
 
@@ -225,6 +239,26 @@ def test_adapters(tmp_path, case):
     make, always = ADAPTERS[case]
     plain = plain_faults_that_patch_cures(lambda folder, **o: trainer_for(make(), folder, **o), tmp_path)
     assert plain >= always
+
+
+def test_a_compiled_adapter(tmp_path):
+    trainer_for(compiled(), tmp_path).save_model()
+    if all(map(safetensors.torch.load_file, tmp_path.glob("*.safetensors"))):
+        plain_faults_that_patch_cures(lambda folder, **o: trainer_for(compiled(), folder, **o), tmp_path)
+    else:  # The newest versions save it empty.
+        with pytest.raises(outsan.OutsanError, match=r"lora_A.* torch_compile=True"):
+            outsan.patch(trainer_for(compiled(), tmp_path)).train()
+
+
+@pytest.mark.newest
+def test_only_a_resume_adds_an_adapter_that_the_model_lacks(tmp_path):
+    (first := trainer_for(beside_a_reference(), tmp_path)).train()
+    second = outsan.patch(trainer_for(peft.get_peft_model(llama(), lora()), tmp_path))
+    second.state.best_model_checkpoint = first.state.best_model_checkpoint
+    second._load_best_model()
+    assert list(second.model.peft_config) == ["default"]
+    second.train(str(tmp_path / "checkpoint-2"))
+    assert differing(second.states[3], first.states[3]) == []
 
 
 def test_a_trained_weight_that_the_adapters_save_lacks(tmp_path):

@@ -11,7 +11,6 @@ import json
 import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +19,26 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from outsan.errors import OutsanValueError
-from outsan.training.conversions import Conversion, Plan, plan_for, uncompiled
+from outsan.training import adapters
+from outsan.training.conversions import Conversion, Plan, named_weights, plan_for, uncompiled
 from outsan.training.leaves import address
 from outsan.training.overrides import Overrides, restore_on_exit
 
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def resume(trainer: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `own`, the trainer's `_load_from_checkpoint`."""
-    folder, model, *_ = *args, *kwargs.values(), None
-    model = model if isinstance(model, nn.Module) else trainer.model
-    return _restore(trainer, model, folder, partial(own, *args, **kwargs))
+    given = (*args, *kwargs.values())  # Overrides rename both parameters.
+    folder = next((each for each in given if isinstance(each, str | Path)), None)
+    model = next((each for each in given if isinstance(each, nn.Module)), trainer.model)
+    return _restore(trainer, model, folder, partial(own, *args, **kwargs), resuming=True)
 
 
 def load_best(trainer: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `own`, the trainer's `_load_best_model`."""
     folder = trainer.state.best_model_checkpoint
-    return _restore(trainer, trainer.model, folder, partial(own, *args, **kwargs))
+    return _restore(trainer, trainer.model, folder, partial(own, *args, **kwargs), resuming=False)
 
 
 def has_own_format(trainer: Any) -> bool:
@@ -47,7 +47,9 @@ def has_own_format(trainer: Any) -> bool:
     return is_sharded or bool(sys.modules["transformers.trainer"].is_sagemaker_mp_enabled())
 
 
-def _restore(trainer: Any, model: nn.Module, folder: str | None, own: partial[Any]) -> Any:
+def _restore(
+    trainer: Any, model: nn.Module, folder: str | Path | None, own: partial[Any], resuming: bool
+) -> Any:
     if folder is None or has_own_format(trainer):
         return own()
     stock = sys.modules["transformers.trainer"].Trainer
@@ -58,8 +60,8 @@ def _restore(trainer: Any, model: nn.Module, folder: str | None, own: partial[An
     def run(undo: Overrides) -> Any:
         undo.wrap(model, "load_state_dict", load.convert_and_load)
         undo.wrap(trainer, "_issue_warnings_after_load", load.report)
-        if is_stock and (adapters := _misread_adapters(model, load.folder)):
-            return _load_adapters(model, adapters)
+        if is_stock and (folders := adapters.misread(model, load.folder)):
+            return adapters.load(uncompiled(model), folders, resuming)
         result = own()
         if is_stock and not load.has_begun:  # 4.37 overlooks a best model that is in shards of safetensors.
             for file in dict.fromkeys(load.files.values()):
@@ -78,7 +80,7 @@ class _Load:
 
     def __init__(self, model: nn.Module, folder: Path) -> None:
         self._model, self.folder = model, folder
-        self._before = {name: _stamp(weight) for name, weight in _weights(model).items()}
+        self._before = {name: _stamp(weight) for name, weight in named_weights(model).items()}
         self._plan, self._planned = Plan(), set[str]()
         self._given: set[str] = set()
         self._unexpected: list[str] = []
@@ -152,7 +154,9 @@ class _Load:
 
     def unrestored(self) -> list[str]:
         """A save may leave out what does not train, as that of an adapter does."""
-        weights = _weights(self._model)
+        if self._given >= self._before.keys():
+            return []
+        weights = named_weights(self._model)
         written = {
             address(weight) or id(weight)  # Tied weights are saved under one of their names.
             for name, weight in weights.items()
@@ -173,6 +177,8 @@ class _Load:
             why = "That folder does not exist. Without a shared file system, set save_on_each_node=True."
         elif self._unexpected:
             why = f"It holds {self._unexpected[0]}, which the model lacks. Use a checkpoint of this model."
+        elif hasattr(self._model, "peft_config") and uncompiled(self._model) is not self._model:
+            why = "The save of a compiled adapter may be empty. Set torch_compile=True in place of compiling."
         elif hasattr(self._model, "peft_config"):
             why = "It trains, and the adapter's save lacks it. Add it to modules_to_save, or freeze it."
         else:
@@ -181,12 +187,6 @@ class _Load:
             f"{lost[0]}{f' (and {len(lost) - 1} more)' * (len(lost) > 1)} cannot be restored from "
             f"{self.folder}. {why} To accept a model that is partly restored, call outsan.unpatch(trainer)."
         )
-
-
-def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
-    return dict(
-        chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
-    )
 
 
 def _stamp(weight: torch.Tensor) -> tuple[int, int]:
@@ -202,37 +202,3 @@ def _read(file: Path, *keys: str) -> dict[str, Any]:
 
     with safe_open(file, "pt") as opened:
         return {key: opened.get_tensor(key) for key in keys or opened.keys()}
-
-
-def _misread_adapters(model: Any, folder: Path) -> dict[str, Path]:
-    """The folder of each saved adapter, unless Trainer reads them rightly: a PeftModel's only, at the top.
-
-    PEFT saves an adapter that is not called "default" in a subfolder. Trainer never looks there for the best
-    model, and on a resume 4.x then skips the one at the top. It reads none that `add_adapter` put in a model.
-    """
-    if not hasattr(model, "peft_config") or not folder.is_dir():
-        return {}
-    places = [folder, *sorted(folder.iterdir())]
-    found = [place for place in places if any((place / name).is_file() for name in _ADAPTER_FILES)]
-    if found != [folder]:
-        return {"default" if place == folder else place.name: place for place in found}
-    return {} if _is_wrapped(model) else {model.active_adapters()[0]: folder}
-
-
-def _is_wrapped(model: nn.Module) -> bool:
-    return isinstance(uncompiled(model), sys.modules["peft"].PeftModel)
-
-
-def _load_adapters(model: Any, folders: Mapping[str, Path]) -> None:
-    from peft import load_peft_weights, set_peft_model_state_dict
-
-    trains = [(weight, weight.requires_grad) for weight in model.parameters()]
-    for name, folder in folders.items():
-        if _is_wrapped(model):
-            model.load_adapter(str(folder), name)
-        else:
-            saved = load_peft_weights(str(folder), device="cpu")
-            weights = {key.removeprefix("base_model.model."): value for key, value in saved.items()}
-            set_peft_model_state_dict(model, weights, name)
-    for weight, requires_grad in trains:  # Adding an adapter that the model lacked may freeze the others.
-        weight.requires_grad_(requires_grad)

@@ -58,6 +58,16 @@ def uncompiled(model: nn.Module) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def named_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and the buffers. A tied weight has all its names."""
+    return {
+        f"{path}.{name}" if path else name: weight
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, weight in chain(module._parameters.items(), module._buffers.items())
+        if weight is not None
+    }
+
+
 def plan_for(model: nn.Module, state: Mapping[str, Any], keys: Collection[str]) -> Plan:
     """How to load a checkpoint with these `keys` into `model`, whose state dict is `state`."""
     inner, is_native = uncompiled(model), state.keys() >= set(keys)
@@ -109,7 +119,7 @@ def _undo_save(model: nn.Module, saved: Mapping[str, tuple[str, torch.Tensor]], 
             plan.names[key] = name
         elif name:
             by_weight.setdefault(name, {})[key] = view
-    weights = dict(chain(model.named_parameters(), model.named_buffers())) if by_weight else {}
+    weights = named_weights(model) if by_weight else {}
     for name, views in by_weight.items():
         weight = weights.get(name)
         if weight is None or type(weight) not in (torch.Tensor, nn.Parameter) or not weight.is_contiguous():
