@@ -66,7 +66,10 @@ class Copies(transformers.TrainerCallback):
     """Keeps the model's state after each step. With `spoils`, it then spoils the weights of the last."""
 
     def __init__(self, spoils=False):
-        self.after, self._spoils = {}, spoils
+        self.start, self.after, self._spoils = None, {}, spoils
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.start = copy.deepcopy(model.state_dict())
 
     def on_step_end(self, args, state, control, model, **_):
         self.after[state.global_step] = copy.deepcopy(model.state_dict())
@@ -188,16 +191,22 @@ class Unbroken:
         spoil(trainer.model)
         with attempt(trial, "error"):
             trainer.train(str(self._checkpoint))
-        found = {
-            "patched resume": first_difference(self._after[3], copies.after[3])
-            if copies.after
-            else trial["error"],
-            "patched best": trial["error"] or first_difference(self._after[2], trainer.model.state_dict()),
-        }
-        return {
-            column: {"result": "fails", "found": f"error: {what}"} if what else {"result": "passes"}
-            for column, what in found.items()
-        }
+        if not copies.after:
+            return dict.fromkeys(PATCHED, cell_of(trial["error"]))
+        lost = first_difference(self._after[2], copies.start)
+        resume = cell_of(lost or first_difference(self._after[3], copies.after[3]))
+        if resume["result"] == "fails" and not lost and not self._repeats():
+            resume["cause"] = "Every weight is restored, but two unbroken runs with one seed differ too."
+        best = cell_of(trial["error"] or first_difference(self._after[2], trainer.model.state_dict()))
+        return dict(zip(PATCHED, (resume, best), strict=True))
+
+    def _repeats(self):
+        (trainer := self._build(best=False)).train()
+        return not first_difference(self._after[3], trainer.model.state_dict())
+
+
+def cell_of(fault):
+    return {"result": "fails", "found": f"error: {fault}"} if fault else {"result": "passes"}
 
 
 def plain_tokens_matter(model, inputs, changed, watched):
@@ -242,7 +251,9 @@ def of_saving(model, folder):
             cells[column] = {"result": "not tried", "reason": reason}
         else:
             cells[column] = verdict(said[column], confirm) | {"fixes": [each.fix for each in found[column]]}
-    if cells["best"]["result"] == "passes" and unbroken.best_differs():
+    if (
+        cells["best"]["result"] == "passes" and unbroken.best_differs()
+    ):  # Only the second measurement sees it.
         cells["best"] = {"result": "unconfirmed", "found": ""}
     return cells | unbroken.with_patch()
 

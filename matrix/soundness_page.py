@@ -31,8 +31,11 @@ SECTIONS = {
     "save": ("Saving", "The model cannot be saved or loaded, or comes back as another model."),
     "resume": ("Resuming", "The run cannot be resumed, or ends with other weights than an unbroken one."),
     "best": ("Best model", "After `load_best_model_at_end`, the model is not the best checkpoint."),
-    "patched resume": ("Resuming under `patch`", "The resume fails in spite of `patch`."),
-    "patched best": ("Best model under `patch`", "The best model is not restored in spite of `patch`."),
+    "patched resume": (
+        "Resuming under `patch`",
+        "With `patch`, the run cannot be resumed, or ends with other weights than an unbroken one.",
+    ),
+    "patched best": ("Best model under `patch`", "With `patch`, the final model is not the best checkpoint."),
     "pack": ("Packing", "Changing one example changes the outputs of the others in its row."),
     "future": ("Later tokens", "Changing later tokens changes the outputs of earlier positions."),
 }
@@ -55,9 +58,13 @@ def failures(runs, column):
     measured = [cells(run, column) for run in runs]
     names = sorted({name for each in measured for name, cell in each.items() if cell["result"] == "fails"})
     for name in names:
-        found = [each[name]["found"] for each in measured if each.get(name, {}).get("result") == "fails"]
+        *_, last = (each[name] for each in measured if each.get(name, {}).get("result") == "fails")
         verdicts = [each.get(name, {}).get("result", "").replace("fails", "**fails**") for each in measured]
-        yield [name, *verdicts, found[-1] if column in INFLUENCES else evidence(found[-1])]
+        yield [
+            name,
+            *verdicts,
+            last["found"] if column in INFLUENCES else last.get("cause") or evidence(last["found"]),
+        ]
 
 
 def page(runs):
@@ -75,11 +82,11 @@ def page(runs):
     ]
     parts = [INTRODUCTION, table("|".join(["", "transformers", *RESULTS]), totals), " ".join(reach)]
     for column, (title, meaning) in SECTIONS.items():
-        last = "change, in typical values" if column in INFLUENCES else "first weight or error"
+        last = "change, in typical values" if column in INFLUENCES else "first weight, error or cause"
         rows = list(failures(runs, column))
         parts += [
             f"## {title}",
             meaning,
-            table("|".join(["architecture", *versions, last]), rows) if rows else "None does.",
+            table("|".join(["architecture", *versions, last]), rows) if rows else "This holds for none.",
         ]
     return "\n\n".join([*parts, "## Method", METHOD]) + "\n"
