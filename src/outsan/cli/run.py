@@ -19,7 +19,8 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
         "run",
         usage="%(prog)s [options] SCRIPT [-- script arguments]",
         help="run a script with every trainer patched",
-        description="Run an unchanged script as if it called outsan.patch on every trainer that it makes.",
+        description="Run an unchanged script as if it called outsan.patch on every trainer that it makes. "
+        "Evaluation is then exact, and a resume or the best model restores every weight.",
         allow_abbrev=False,
     )
     run.add_argument("target", metavar="SCRIPT")
