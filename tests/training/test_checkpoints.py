@@ -107,6 +107,12 @@ def test_an_architecture(tmp_path, kind, since):
         assert plain == {"best", "resume"}
 
 
+@converts
+@pytest.mark.newest
+def test_a_config_that_only_its_own_class_can_read(tmp_path):
+    assert "resume" in plain_faults_that_patch_cures(of_type("deepseek_v4"), tmp_path)
+
+
 @pytest.mark.parametrize("kind", ["mixtral", "llava"])
 def test_shards(tmp_path, kind):
     plain_faults_that_patch_cures(of_type(kind, {"max_shard_size": 5000}), tmp_path)

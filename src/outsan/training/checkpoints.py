@@ -62,17 +62,35 @@ def _restore(
         undo.wrap(trainer, "_issue_warnings_after_load", load.report)
         if is_stock and (folders := adapters.misread(model, load.folder)):
             return adapters.load(uncompiled(model), folders, resuming)
-        result = own()
-        if is_stock and not load.has_begun:  # 4.37 overlooks a best model that is in shards of safetensors.
-            for file in dict.fromkeys(load.files.values()):
-                model.load_state_dict(_read(file), strict=False)
-        return result
+        if not is_stock:
+            return own()
+        try:
+            own()
+        except Exception:
+            if load.has_begun or not _refuses_config(load.folder):
+                raise
+        if not load.has_begun:  # 4.37 also overlooks a best model that is in shards of safetensors.
+            for file in sorted({*load.files.values()} or {load.folder / "model.safetensors"}):
+                if file.suffix == ".safetensors" and file.is_file():
+                    model.load_state_dict(_read(file), strict=False)
+        return None
 
     result = restore_on_exit(run)
     # An override that never calls `load_state_dict` has a way of its own, which cannot be followed.
     if (is_stock or load.has_begun) and (lost := load.unrestored()):
         raise OutsanValueError(load.explain(lost))
     return result
+
+
+def _refuses_config(folder: Path) -> bool:
+    """A resume reads the config with the base class, for its version. That refuses DeepSeek-V4's."""
+    from transformers import PretrainedConfig
+
+    try:
+        PretrainedConfig.from_json_file(folder / "config.json")
+    except Exception as error:
+        return not isinstance(error, OSError)
+    return False
 
 
 class _Load:
