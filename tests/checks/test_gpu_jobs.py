@@ -67,7 +67,8 @@ def test_a_first_batch_size_that_does_not_fit(tmp_path):
 def test_a_step_that_does_not_fit_is_not_blamed_on_the_rows(tmp_path, shrinks):
     build = with_batches_of_16(0, auto_find_batch_size=shrinks)
     report = outsan.check(build(tmp_path))
-    assert (report.findings, "ran out of memory" in report.skipped["train-step"]) == ((), True)
+    assert (report.verdict, report.findings) == ("inconclusive", ())
+    assert "ran out of GPU memory" in report.skipped["train-step"]
     missing = missing_in(build(tmp_path), tmp_path)
     assert (missing["BadRows"], missing["Training"]) == (True, True)
     report = outsan.rehearse(build)
@@ -172,7 +173,7 @@ def test_a_scratch_folder_without_room(save_strategy):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert report.findings == ()
-    assert "TMPDIR" in report.skipped["save-step"]
+    assert (report.verdict, "TMPDIR" in report.skipped["save-step"]) == ("inconclusive", True)
 
 
 class Failing(torch.optim.SGD):
@@ -226,6 +227,7 @@ def test_a_sound_run_whose_first_steps_overflow():
 def test_a_run_in_which_every_step_overflows_ends(steps, taken):
     report = outsan.rehearse(in_fp16(2.0**16, gradient=lambda values: values / 0, steps=steps))
     assert (report.findings, "optimizer" in report.tried) == ((), False)
+    assert report.verdict == "inconclusive"
     assert f"each of {taken} steps" in report.skipped["optimizer-step"]
 
 

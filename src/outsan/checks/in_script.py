@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from outsan.checks import whereabouts
-from outsan.checks.facts import Crashed, Exited, Finished, OwnLoop, Resumable, ScriptRaised, 
+from outsan.checks.facts import Crashed, Exited, Finished, OwnLoop, Resumable, ScriptRaised
 from outsan.checks.failure import Failure, users_line
 from outsan.checks.formats import inert
 from outsan.checks.journal import Entered, Journal, JournalFile
