@@ -75,7 +75,7 @@ def rehearsal(left_out):
     reports = []
     with ExitStack() as stack:
         for name in left_out:
-            stack.enter_context(mock.patch(f"outsan.checks.rehearsal.{name}"))
+            stack.enter_context(mock.patch(f"outsan.gate.drivers.rehearsal_stages.{name}"))
         start = time.process_time()
         peak = peak_resident(lambda: reports.append(outsan.rehearse(build)))
     reports[0].raise_if_failed()

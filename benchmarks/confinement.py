@@ -16,7 +16,7 @@ from unittest import mock
 
 from benchmarks.measuring import MIB, duration, heading, on_one_core, row, verdict
 from outsan import cli
-from outsan.scripts.confinement import Sandbox, sandbox
+from outsan.gate.sandbox import Sandbox, sandbox
 
 TARGET_SHARE, TARGET_SECONDS = 0.1, 3
 FILES, BYTES = 100_000, 50 * 10**9

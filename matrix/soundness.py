@@ -27,11 +27,11 @@ from matrix.isolation import Lost, isolated
 from matrix.sweep import architectures
 from matrix.trials import LABELS, attempt
 from matrix.versions import imported
-from outsan.checks.journal import Journal, Skipped
-from outsan.checks.judging import judge
-from outsan.checks.rehearsal import Rehearsal
-from outsan.checks.stages.influence import Influences
-from outsan.scripts.trainers import Call
+from outsan.gate.checks.tokens.influence import Influences
+from outsan.gate.drivers.rehearsal_stages import Rehearsal
+from outsan.gate.jobs.trainer_calls import Call
+from outsan.gate.journal import Journal, Skipped
+from outsan.gate.report.judging import judge
 from outsan.testing import example_batch, tiny_model
 from outsan.testing.tasks import TASKS
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import torch
 
-from outsan.scripts import child, commands, keeper
-from outsan.scripts.confinement import sandbox
+from outsan.gate.launch import child, keeper
+from outsan.gate.sandbox import interpreters, sandbox
 from tests import ranks
 
 
@@ -27,7 +27,7 @@ def install(monkeypatch):
     start = child._start
 
     def fork(command, variables, folder, line, output):
-        is_plain = commands.options_end(command) == (1, True) or command[1:2] == ["-m"]
+        is_plain = interpreters.options_end(command) == (1, True) or command[1:2] == ["-m"]
         if command[0] != sys.executable or not is_plain:
             return start(command, variables, folder, line, output)
         sys.stdout.flush()

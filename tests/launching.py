@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PREAMBLE = """\
 import os, time, torch, transformers
-from tests.checks.runs import accuracy, gpt2, run_of, texts
+from tests.gate.runs import accuracy, gpt2, run_of, texts
 """
 
 

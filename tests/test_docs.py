@@ -6,7 +6,7 @@ import re
 import pytest
 import transformers
 
-from outsan.checks.rules import CODES
+from outsan.gate.checks.topics import CODES
 from outsan.versions.releases import RELEASES
 from tests.manual import GUIDES, PAGES, README, ROOT, blocks
 from tests.test_interface import PUBLIC

@@ -1,13 +1,26 @@
 """Imports point up the layout only, and foreign libraries stay where they belong."""
 
 import ast
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
-LAYERS = ["lazy", "errors", "paths", "registry", "caches", "plain", "collect", "training", "predictions"]
-LAYERS += ["testing", "scripts", "checks", "versions", "__init__", "cli", "pytest_plugin", "__main__"]
+CORE = ["lazy", "errors", "paths", "registry", "undo", "caches", "plain", "collect", "trainer", "predictions"]
+GATE = ["__init__", "upstream", "hooks", "callers", "sandbox", "failure", "journal", "launch"]
+GATE += ["on_cpu", "jobs", "checks", "report", "drivers"]
+LAYERS = [*CORE, "testing", *(f"gate.{name}" for name in GATE), "versions", "__init__", "cli"]
+LAYERS += ["pytest_plugin", "__main__"]
+
+
+def layer_of(names):
+    """The layer of a dotted name inside outsan."""
+    if names[:1] == ["gate"]:
+        return f"gate.{names[1] if names[1:] else '__init__'}"
+    return names[0] if names and names[0] in LAYERS else "__init__"
 
 
 def imports(nodes):
@@ -21,11 +34,11 @@ def imports(nodes):
 
 @pytest.mark.parametrize("file", sorted(SOURCE.rglob("*.py")), ids=lambda file: str(file.relative_to(SOURCE)))
 def test_imports(file):
-    layer = file.relative_to(SOURCE).parts[0].removesuffix(".py")
+    layer = layer_of(list(file.relative_to(SOURCE).with_suffix("").parts))
     module = ast.parse(file.read_text())
     for package, *inside in imports(ast.walk(module)):
         if package == "outsan":
-            reached = inside[0] if inside and inside[0] in LAYERS else "__init__"
+            reached = layer_of(inside)
             assert LAYERS.index(reached) <= LAYERS.index(layer), f"{layer} imports {reached}"
         assert package != "packaging" or layer in ("testing", "versions"), f"{layer} compares versions"
     if file.name != "strategies.py":
@@ -35,3 +48,14 @@ def test_imports(file):
             "hypothesis",
             "numpy",
         }
+
+
+def test_no_class_name_has_two_meanings():
+    modules = (ast.parse(file.read_text()) for file in SOURCE.rglob("*.py"))
+    names = Counter(node.name for module in modules for node in module.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_rules_and_reports_need_no_torch():
+    code = "import sys, outsan.gate.report.judging; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from outsan import OutsanError
-from tests.checks.runs import run_of
-from tests.checks.toys import Tagger, collate, examples
+from tests.gate.runs import run_of
+from tests.gate.toys import Tagger, collate, examples
 
 
 def test_it_is_loaded_and_costs_nothing_until_used(tmp_path):

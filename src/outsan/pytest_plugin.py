@@ -50,21 +50,20 @@ def assert_rehearses() -> Callable[..., outsan.Report]:
 
     Runs `outsan.rehearse` with the options, and treats its report as `assert_clean` does.
     """
-    import outsan.checks
 
     def assert_rehearses(
         build: Callable[[str], Any], *, strict: bool = False, ignore: str | Iterable[str] = (), **options: Any
     ) -> outsan.Report:
         __tracebackhide__ = True
         ignored = _codes(ignore)
-        return _judged("rehearse", outsan.checks.rehearse(build, **options), strict, ignored)
+        return _judged("rehearse", outsan.rehearse(build, **options), strict, ignored)
 
     return assert_rehearses
 
 
 def _codes(ignore: str | Iterable[str]) -> set[str]:
-    from outsan.checks.rules import CODES
     from outsan.errors import OutsanValueError
+    from outsan.gate.checks.topics import CODES
 
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
     if unknown := ignored.difference(CODES):
@@ -73,7 +72,7 @@ def _codes(ignore: str | Iterable[str]) -> set[str]:
 
 
 def _judged(verb: str, report: outsan.Report, strict: bool, ignored: set[str]) -> outsan.Report:
-    from outsan.checks.verdict import ignoring
+    from outsan.gate.report.verdict import ignoring
 
     __tracebackhide__ = True
     kept = ignoring(report, ignored)

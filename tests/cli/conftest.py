@@ -8,7 +8,7 @@ from tests import forking
 PREAMBLE = """\
 import sys
 import outsan, transformers
-from tests.checks.toys import Tagger, examples, similarities, trainer_for
+from tests.gate.toys import Tagger, examples, similarities, trainer_for
 """
 
 

@@ -241,7 +241,7 @@ def test_in_a_process_of_its_own(script):
     body = f"""
         import atexit, os, sys
         assert "torch" not in sys.modules
-        from tests.checks.toys import Tagger, similarities, trainer_for
+        from tests.gate.toys import Tagger, similarities, trainer_for
         atexit.register(print, "late")
         os.write(1, b"native")
         sys.__stdout__.write("direct")

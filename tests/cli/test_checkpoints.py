@@ -15,7 +15,7 @@ from outsan.cli import main
 pytestmark = pytest.mark.newest
 
 UNSAVABLE = """
-    from tests.checks.test_late_failures import Wrapper, bad_generation_config, run_of
+    from tests.gate.checks.test_late_failures import Wrapper, bad_generation_config, run_of
     arguments = dict(save_strategy="no")
     trainer = {}
     trainer.train()

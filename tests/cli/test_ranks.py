@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from outsan.checks.report import STAGES
+from outsan.gate.journal import STAGES
 from tests.launching import assert_nothing_is_left, found, rehearse, run_for_real, start, write
 from tests.ranks import run_on_ranks
 

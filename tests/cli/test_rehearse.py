@@ -17,14 +17,14 @@ import torch
 import transformers
 from packaging.version import Version
 
-from outsan.checks.report import STAGES
 from outsan.cli import main
-from tests.checks import runs
+from outsan.gate.journal import STAGES
+from tests.gate import runs
 
 PREAMBLE = """\
 import os, pathlib, torch, transformers
-from tests.checks.runs import accuracy, gpt2, run_of, texts
-from tests.checks.toys import collate
+from tests.gate.runs import accuracy, gpt2, run_of, texts
+from tests.gate.toys import collate
 """
 
 
@@ -186,7 +186,7 @@ def test_a_connection_after_training_is_not_tried(rehearse):
 def test_the_real_checkpoint_is_loaded(rehearse):
     runs.run_of("real", train_dataset=runs.texts(30)).train()
     body = """
-        from tests.checks.runs import texts
+        from tests.gate.runs import texts
         trainer = run_of("real", train_dataset=texts(30))
         print("it stops at", trainer.train(resume_from_checkpoint="real/checkpoint-4").global_step)
     """

@@ -8,8 +8,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from outsan import Finding, Report
-from outsan.checks import formats
 from outsan.cli import main, settings
+from outsan.gate.report import formats
 
 pytestmark = pytest.mark.newest
 
@@ -25,7 +25,7 @@ allow-program = ["false"]
 """
 SCRIPT = """
     import subprocess
-    from tests.checks.runs import run_of
+    from tests.gate.runs import run_of
     assert subprocess.run(["false"]).returncode
     rows = [{"input_ids": [5, 6], "labels": [-100, -100]}] * 4
     run_of("out", train_dataset=rows, eval_dataset=rows, data_collator=None).train()

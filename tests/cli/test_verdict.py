@@ -8,9 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from outsan.checks.stages import data, tokens
 from outsan.cli import main
-from outsan.scripts.confinement import landlock
+from outsan.gate.sandbox import landlock
 from tests import servers
 
 pytestmark = pytest.mark.newest
@@ -18,7 +17,7 @@ needs_landlock = pytest.mark.skipif(not landlock.is_available(), reason="needs L
 
 PREAMBLE = """\
 import json, os, socket, subprocess, sys, time, torch, transformers, urllib.request
-from tests.checks.runs import gpt2, run_of, texts
+from tests.gate.runs import gpt2, run_of, texts
 def trainer_with(**parts): return run_of("out", arguments={"save_strategy": "no"}, **parts)
 """
 TRAIN = "trainer = trainer_with()\ntrainer.train()\n"  # Lines 4 and 5.
@@ -169,9 +168,9 @@ def test_a_job_that_took_no_step_does_not_pass_by_ignoring_its_error(outsan):
     assert (report["verdict"], report["error"]) == ("inconclusive", "No optimizer step was taken.")
 
 
-@pytest.mark.parametrize(("module", "name"), [(tokens, "_probe"), (data, "Examples")])
-def test_a_crash_inside_outsan(outsan, monkeypatch, module, name):
-    monkeypatch.setattr(module, name, lambda *_: [][0])
+@pytest.mark.parametrize("name", ["tokens.examining._probe", "data.bad_rows.ScannedData"])
+def test_a_crash_inside_outsan(outsan, monkeypatch, name):
+    monkeypatch.setattr(f"outsan.gate.checks.{name}", lambda *_: [][0])
     report = outsan(TRAIN)
     (obstacle, *_) = report["obstacles"]
     assert (report["verdict"], report["findings"]) == ("inconclusive", [])
@@ -236,7 +235,7 @@ def test_a_loop_without_a_trainer_is_stopped(outsan, command, before):
     ],
 )
 def test_a_script_that_hangs_ends_at_the_limit(outsan, monkeypatch, body, line, where):
-    monkeypatch.setattr("outsan.checks.process._SILENT_SECONDS", 2)
+    monkeypatch.setattr("outsan.gate.drivers.parent_side._SILENT_SECONDS", 2)
     report = outsan(body, "--timeout=6")
     assert (report["verdict"], report["obstacles"][0]["line"]) == ("inconclusive", line)
     assert all(words in report["error"] for words in ("After 6 seconds", where, "--timeout"))

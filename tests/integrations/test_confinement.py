@@ -9,8 +9,11 @@ import pytest
 import sentence_transformers  # noqa: F401  # Imported once, and not in each forked script.
 
 from outsan.cli import main
-from tests.scripts.conftest import net, project  # noqa: F401
-from tests.scripts.projects import snapshot
+from tests.gate.conftest import (
+    net,  # noqa: F401
+    project,  # noqa: F401
+)
+from tests.gate.projects import snapshot
 
 pytestmark = pytest.mark.usefixtures("net")
 
@@ -46,7 +49,7 @@ def test_a_metric_that_writes_parquet(project, capfd, monkeypatch, request):  # 
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
     Path("train.py").write_text("""if True:
         import os, pyarrow, pyarrow.parquet
-        from tests.checks.runs import run_of
+        from tests.gate.runs import run_of
 
         def metrics(evaluation):
             table = pyarrow.table({"label": evaluation.label_ids[:, 0]})

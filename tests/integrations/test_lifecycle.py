@@ -7,8 +7,8 @@ import transformers
 import outsan
 from outsan.testing import tiny_model
 from tests.same import assert_same
+from tests.trainer.models import Wrapped
 from tests.trainers import llama, make_trainer, run_directly, stack, texts
-from tests.training.models import Wrapped
 
 
 def logits_of(model):

@@ -10,7 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.scripts.conftest import net, project  # noqa: F401
+from tests.gate.conftest import (
+    net,  # noqa: F401
+    project,  # noqa: F401
+)
 
 pytestmark = pytest.mark.usefixtures("net")
 
@@ -101,7 +104,7 @@ def test_lmdb(project):  # noqa: F811
 
 
 EXCUSED = """
-    from outsan.scripts.confinement import excuse
+    from outsan.gate.sandbox import excuse
     import os
     try:
         {}

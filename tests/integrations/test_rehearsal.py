@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import outsan
-from tests.checks import runs
-from tests.checks.runs import POSITIONS, codes, fixed, gpt2, really, run_of
-from tests.checks.test_bad_examples import ONE_EPOCH
-from tests.checks.toys import Tagger, collate, examples
+from tests.gate import runs
+from tests.gate.checks.data.test_bad_examples import ONE_EPOCH
+from tests.gate.runs import POSITIONS, codes, fixed, gpt2, really, run_of
+from tests.gate.toys import Tagger, collate, examples
 from tests.integrations.words import sentences, tokenizer
 
 EVERY_TWO = {"max_steps": 4, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "report_to": []}
@@ -111,7 +111,7 @@ def test_a_bad_row_of_a_shuffled_arrow_table(row, trait):
 
 @pytest.mark.parametrize("stride", [1, 2, 9])
 def test_columns_and_rows_give_the_same_extremes(stride):
-    from outsan.checks.stages.scan import scan
+    from outsan.gate.checks.data.scan import scan
 
     generator = np.random.default_rng(0)
     grids = [generator.normal(size=(rows, 2)).tolist() for rows in generator.integers(1, 6, 2500)]

@@ -9,11 +9,11 @@ import pytest
 import transformers
 
 import outsan
-from outsan.scripts.twins import tiny_twins
+from outsan.gate.on_cpu.twins import tiny_twins
 from outsan.testing import example_batch, tiny_model
-from tests.checks import runs
-from tests.checks.runs import run_of
-from tests.checks.test_reload import merge, rehearse_with_ending
+from tests.gate import runs
+from tests.gate.checks.saving.test_reload import merge, rehearse_with_ending
+from tests.gate.runs import run_of
 from tests.integrations.words import sentences, tokenizer
 
 SHORT = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "use_cpu": True, "report_to": []}

@@ -25,12 +25,16 @@ from hypothesis import strategies as st
 
 from outsan.cli import main
 from tests import servers
-from tests.scripts.conftest import guarded, net, project  # noqa: F401
+from tests.gate.conftest import (
+    guarded,
+    net,  # noqa: F401
+    project,  # noqa: F401
+)
 
 PREAMBLE = """\
 import asyncio, atexit, http.client, io, os, socket, threading, urllib.request
 import aiohttp, boto3, fsspec, httpx, requests, torch, transformers
-from tests.checks.runs import run_of, texts
+from tests.gate.runs import run_of, texts
 
 def train(step=lambda: None, row=lambda: None, workers=0):
     class Rows(list):

@@ -8,9 +8,9 @@ import trl
 from packaging.version import Version
 
 import outsan
-from tests.checks.counting import END, START, llama, spelled, tokenizer
-from tests.checks.runs import codes
-from tests.checks.test_tokens import assert_sound
+from tests.gate.checks.tokens.test_tokens import assert_sound
+from tests.gate.counting import END, START, llama, spelled, tokenizer
+from tests.gate.runs import codes
 
 pytestmark = pytest.mark.skipif(Version(trl.__version__).major < 1, reason="written for TRL 1")
 

@@ -16,8 +16,8 @@ import outsan
 from tests.integrations.words import sentences, tokenizer
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
+from tests.trainer.test_pretrained import PARAGRAPHS, distilgpt2, token_by_token
 from tests.trainers import OWN_LOSS, Seen, arguments, llama
-from tests.training.test_pretrained import PARAGRAPHS, distilgpt2, token_by_token
 
 # Before 1.0 these trainers return statistics of a batch or a pair, not the rows of both answers.
 RETURNS_ROWS = Version(trl.__version__).major >= 1

@@ -27,9 +27,9 @@ from tests.predictions import released
 from tests.predictions.test_values import assert_close, on_the_left
 from tests.ranks import run_on_ranks
 from tests.same import assert_same
+from tests.trainer import models
+from tests.trainer.test_same_as_stock import GENERATE
 from tests.trainers import collate, llama, make_trainer, texts
-from tests.training import models
-from tests.training.test_same_as_stock import GENERATE
 
 DATA = [each | {"text": f"text {number}"} for number, each in enumerate(texts([3, 5, 4, 7, 6] * 6))]
 SHARD = 4

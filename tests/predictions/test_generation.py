@@ -10,8 +10,8 @@ import outsan
 from outsan.testing import example_batch
 from tests.predictions.test_padding import watched
 from tests.predictions.test_values import alone, assert_close, on_the_left, seeded
+from tests.trainer import models
 from tests.trainers import collate, llama, make_trainer, texts
-from tests.training import models
 
 ENDING = {"max_new_tokens": 6, "eos_token_id": list(range(1, 32, 3)), "pad_token_id": 0}
 AS_DICT = {"return_dict_in_generate": True}

@@ -10,10 +10,10 @@ import transformers
 
 import outsan
 from tests.same import assert_same
+from tests.trainer import models
+from tests.trainer.test_patch import LOGITS, fingerprint
+from tests.trainer.test_same_as_stock import GENERATE, Stream
 from tests.trainers import collate, llama, make_trainer, stack, texts
-from tests.training import models
-from tests.training.test_patch import LOGITS, fingerprint
-from tests.training.test_same_as_stock import GENERATE, Stream
 
 TEXTS = ["plain", 'a "quote", and\na line', "naïve 日本語 🙂", "\ud800", "", "=1+1", "last"]
 DATA = [

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 import outsan
 from tests.predictions.test_values import alone, assert_close, on_the_left, seeded, translations
 from tests.ranks import run_on_ranks
+from tests.trainer.models import Wrapped
+from tests.trainer.test_bounds import FailingKernels
 from tests.trainers import collate, grouped, llama, make_trainer, texts
-from tests.training.models import Wrapped
-from tests.training.test_bounds import FailingKernels
 
 SIDES = {"left": on_the_left, "right": collate}
 

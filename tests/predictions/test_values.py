@@ -14,11 +14,11 @@ import outsan
 from outsan.testing import example_batch, tiny_model
 from tests.ranks import run_on_ranks
 from tests.same import flatten
+from tests.trainer import models
+from tests.trainer.models import Wrapped
+from tests.trainer.test_ranks import adjacent, in_blocks, pairs
+from tests.trainer.test_same_as_stock import Stream
 from tests.trainers import collate, grouped, llama, make_trainer, texts
-from tests.training import models
-from tests.training.models import Wrapped
-from tests.training.test_ranks import adjacent, in_blocks, pairs
-from tests.training.test_same_as_stock import Stream
 
 
 def on_the_left(examples):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from outsan.checks.report import STAGES
-from outsan.scripts.sharding import on_fewer_ranks, sharding_on_cpu
+from outsan.gate.journal import STAGES
+from outsan.gate.on_cpu.sharding import on_fewer_ranks, sharding_on_cpu
 from tests.launching import found, rehearse, run_for_real, write
 from tests.ranks import run_on_ranks
 from tests.trainers import llama

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import outsan
-from outsan.scripts.sharding import sharding_on_cpu
+from outsan.gate.on_cpu.sharding import sharding_on_cpu
 from tests.ranks import run_on_ranks
+from tests.trainer.test_exact_loss import one_at_a_time, sharp, tokens
 from tests.trainers import llama, make_trainer, texts
-from tests.training.test_exact_loss import one_at_a_time, sharp, tokens
 
 # Seven examples of different lengths, in batches of two: one rank's last batch has a filler.
 DATA = texts()

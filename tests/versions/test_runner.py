@@ -57,10 +57,10 @@ def run(tmp_path, monkeypatch):
             python.chmod(0o755)
             return python
 
-        monkeypatch.setattr(runner.Runner, "_build", build)
+        monkeypatch.setattr(runner.MatrixRunner, "_build", build)
         target = str(tmp_path / "player.py") if is_script else "llama"
-        job = runner.Job(target, str(tmp_path / "job"), is_script, [code])
-        return runner.Runner(job, "player", packages=[], seconds=seconds, say=print).run(
+        job = runner.MatrixTask(target, str(tmp_path / "job"), is_script, [code])
+        return runner.MatrixRunner(job, "player", packages=[], seconds=seconds, say=print).run(
             versions, bisect=bisect
         )
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from outsan.testing import tiny_model
-from outsan.versions.runner import Job, Runner
+from outsan.versions.runner import MatrixRunner, MatrixTask
 from tests import forking
 
 newest = pytest.mark.newest
@@ -40,8 +40,8 @@ def run(tmp_path, monkeypatch):
 
     def run(both="", second="", role="compare", tiny=False):
         for step, code in [("record", both), (role, f"{both}\n{second}")]:
-            job = Job("train.py", str(tmp_path / "job"), True, [code], tiny)
-            runner = Runner(
+            job = MatrixTask("train.py", str(tmp_path / "job"), True, [code], tiny)
+            runner = MatrixRunner(
                 job, "outsan.cli.matrix_worker", packages=[], seconds=200, say=print, verbose=True
             )
             result = runner.work(step, Path(sys.executable))

@@ -16,16 +16,17 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import outsan
-from outsan.checks import formats, verdict
-from outsan.checks.failure import Place, relative
-from outsan.checks.of_script import try_command
-from outsan.checks.process import Options
-from outsan.checks.report import Finding, Obstacle, Report, as_text, coloured, printable
-from outsan.checks.rules import CHECK_CODES, CODES, REHEARSAL_CODES
 from outsan.cli import settings
 from outsan.errors import OutsanError
-from outsan.scripts import commands
-from outsan.scripts.confinement import Allowed
+from outsan.gate.checks.finding import Finding, coloured, printable
+from outsan.gate.checks.topics import CHECK_CODES, CODES, REHEARSAL_CODES
+from outsan.gate.drivers.command import try_command
+from outsan.gate.drivers.parent_side import CommandOptions
+from outsan.gate.failure import Place, relative
+from outsan.gate.launch import commands
+from outsan.gate.report import formats, verdict
+from outsan.gate.report.report import Obstacle, Report, as_text
+from outsan.gate.sandbox import Allowed
 
 Located = TypeVar("Located", Finding, Obstacle)
 PASSED, FAILED, INCONCLUSIVE, INTERRUPTED = 0, 1, 2, 130
@@ -183,7 +184,7 @@ def _maker(options: argparse.Namespace, passed_on: list[str]) -> Callable[[], Re
     except OutsanError as error:
         _refuse(options, str(error))
     timeout = options.timeout or _TIMEOUT + 2 * (options.seconds or 0)
-    chosen = Options(
+    chosen = CommandOptions(
         rehearse,
         tiny=bool(options.tiny),
         seconds=_SECONDS if options.seconds is None else options.seconds,

@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from outsan.checks.formats import fenced, inert
 from outsan.cli import gate
 from outsan.errors import OutsanError
+from outsan.gate.report.formats import fenced, inert
 from outsan.versions.environments import find_uv
 from outsan.versions.formats import FORMATS
 from outsan.versions.releases import RELEASES, pinned, pins
-from outsan.versions.runner import Choice, Job, Runner
+from outsan.versions.runner import Choice, MatrixRunner, MatrixTask
 
 DEFAULT_VERSIONS = ("4.47", "4.52", "4.57", RELEASES[-1].transformers)
 
@@ -128,8 +128,8 @@ def _execute(options: argparse.Namespace, passed_on: list[str]) -> int:
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with TemporaryDirectory(prefix="outsan-matrix-") as folder:
-            runner = Runner(
-                Job(
+            runner = MatrixRunner(
+                MatrixTask(
                     options.target, folder, path.is_file(), passed_on, options.tiny, options.trust_remote_code
                 ),
                 "outsan.cli.matrix_worker",

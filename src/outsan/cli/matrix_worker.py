@@ -15,19 +15,19 @@ from typing import Any, NoReturn
 import torch
 
 import outsan
-from outsan.checks import checking
-from outsan.checks.journal import Journal
-from outsan.checks.judging import judge
-from outsan.checks.report import Report
 from outsan.errors import OutsanError, OutsanValueError
-from outsan.scripts.confinement import training_has_begun
-from outsan.scripts.ending import on_ending
-from outsan.scripts.trainers import OWN_STEPS, Call, on_each_call
-from outsan.scripts.twins import tiny_twins
+from outsan.gate.drivers import dry_stages
+from outsan.gate.jobs.trainer_calls import OWN_STEPS, Call, on_each_call
+from outsan.gate.journal import Journal
+from outsan.gate.launch.ending import on_ending
+from outsan.gate.on_cpu.twins import tiny_twins
+from outsan.gate.report.judging import judge
+from outsan.gate.report.report import Report
+from outsan.gate.sandbox import training_has_begun
 from outsan.versions import checkpoints, data, scripts
 from outsan.versions.loading import Loads
-from outsan.versions.results import Difference, Incomparable, Result, one_line
-from outsan.versions.runner import ROLE, Job
+from outsan.versions.results import Discrepancy, Incomparable, Result, one_line
+from outsan.versions.runner import ROLE, MatrixTask
 
 # The hooks stay for the life of the process.
 _hooks = ExitStack()
@@ -35,7 +35,7 @@ _hooks = ExitStack()
 
 def start(argument: str) -> None:
     """Set up the job before a script's first line. The processes that it starts are left alone."""
-    job = Job(**json.loads(argument))
+    job = MatrixTask(**json.loads(argument))
     if not job.is_script or not (role := os.environ.pop(ROLE, None)):
         return
     loads, replaced, calls = Loads(job.tiny), list[str](), list[Call]()
@@ -67,7 +67,7 @@ def start(argument: str) -> None:
     data.seed_all(0)
 
 
-def _answer(job: Job, work: Callable[[Result], object]) -> None:
+def _answer(job: MatrixTask, work: Callable[[Result], object]) -> None:
     """Do the work, and write its outcome for the runner."""
     result = job.read_result()
     try:
@@ -87,7 +87,7 @@ def _answer(job: Job, work: Callable[[Result], object]) -> None:
     job.write_result(result)
 
 
-def _model(role: str, job: Job, result: Result) -> None:
+def _model(role: str, job: MatrixTask, result: Result) -> None:
     import transformers
 
     twin, record = Path(job.folder, "twin"), Path(job.folder, "record.pt")
@@ -112,16 +112,18 @@ def _model(role: str, job: Job, result: Result) -> None:
         checkpoints.contrast(model, loaded, baseline, result)
 
 
-def _script(role: str, job: Job, call: Call, loads: Loads, replaced: list[str], result: Result) -> None:
+def _script(
+    role: str, job: MatrixTask, call: Call, loads: Loads, replaced: list[str], result: Result
+) -> None:
     folder, trainer = Path(job.folder), call.trainer
     if role != "control":
-        checking.announce(call, journal := Journal())
-        checking.check_call(call, journal)
+        dry_stages.announce(call, journal := Journal())
+        dry_stages.check_call(call, journal)
         result.findings = _findings(judge(journal))
     trainer.eval_dataset = call.dataset
     if role == "control":
         fields = data.changed(_read(folder / "record.pt").fields, data.sample(trainer))
-        result.differences = [Difference("data", *each, "") for each in fields.items()]
+        result.differences = [Discrepancy("data", *each, "") for each in fields.items()]
     elif role == "record":
         result.notes += [f"--tiny: {sentence}" for sentence in dict.fromkeys(replaced)]
         torch.save(scripts.record(trainer, loads, folder, result), folder / "record.pt")
@@ -140,5 +142,5 @@ def _read(record: Path) -> Any:
 
 if __name__ == "__main__":
     del sys.path[0]  # The current folder, which `python script.py` does not put there.
-    given = Job(**json.loads(sys.argv[1]))
+    given = MatrixTask(**json.loads(sys.argv[1]))
     _answer(given, partial(_model, os.environ[ROLE], given))

@@ -11,7 +11,7 @@ from typing import Any
 import outsan
 from outsan import paths
 from outsan.errors import OutsanError
-from outsan.scripts.trainers import on_each_trainer
+from outsan.gate.jobs.trainer_calls import on_each_trainer
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

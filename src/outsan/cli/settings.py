@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from outsan.checks.rules import CODES
 from outsan.errors import OutsanValueError
+from outsan.gate.checks.topics import CODES
 
 
 def _is_names(value: object) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from outsan.training.overrides import Overrides
+from outsan.undo import Overrides
 
 
 def in_use(model: nn.Module) -> list[Any]:

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from outsan.collect.record import dataset_positions
 from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.predictions.fingerprint import digest
-from outsan.training.loader import fetch
-from outsan.training.step import main_input
+from outsan.trainer.loader import fetch
+from outsan.trainer.prediction_step import main_input
 
 
 def is_indexable(dataset: Any) -> bool:

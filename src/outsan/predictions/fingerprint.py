@@ -17,8 +17,8 @@ from torch import Tensor
 
 from outsan.collect.ranks import Ranks
 from outsan.plain.sanitize import sanitize
-from outsan.training.loader import fetch
-from outsan.training.overrides import Overrides, preserve_random_state, restore_on_exit
+from outsan.trainer.loader import fetch
+from outsan.undo import Overrides, preserve_random_state, restore_on_exit
 
 _CHUNK = 32
 # A tensor that is no weight counts as a setting up to this size. Larger ones are masks and caches.

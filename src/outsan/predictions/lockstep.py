@@ -13,7 +13,7 @@ from outsan.predictions.examples import Round
 Result = TypeVar("Result")
 
 
-class Note(NamedTuple):
+class RankStatus(NamedTuple):
     """What a rank adds to the exchange of a step: whether it has failed, and what its next round holds."""
 
     failed: bool
@@ -30,7 +30,7 @@ class Lockstep:
         self._ranks, self._next = ranks, partial(next, rounds, None)
         self._failure: Exception | None = None
         self._upcoming: Round | None = None
-        self._notes: Sequence[Note] = ()
+        self._notes: Sequence[RankStatus] = ()
 
     def __iter__(self) -> Iterator[Round]:
         self._upcoming = self.attempt(self._next)
@@ -48,10 +48,10 @@ class Lockstep:
             self._failure = self._failure or error
             return None
 
-    def note(self) -> Note:
-        return Note(self._failure is not None, self._upcoming and self._upcoming.identity)
+    def note(self) -> RankStatus:
+        return RankStatus(self._failure is not None, self._upcoming and self._upcoming.identity)
 
-    def hear(self, notes: Sequence[Note]) -> None:
+    def hear(self, notes: Sequence[RankStatus]) -> None:
         self._notes = notes
 
     def _agreed(self) -> Round | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outsan.paths import Keys
-from outsan.training.options import IGNORED
+from outsan.trainer.options import IGNORED
 
 Shapes = dict[Keys, tuple[int, ...]]
 
@@ -63,7 +63,7 @@ def may_hold(tensor: Tensor, span: Span) -> bool:
     return sizes[0] in (span.length - 1, span.length) if len(sizes) == 1 else max(sizes) >= span.length - 1
 
 
-class Rule(NamedTuple):
+class PaddingRule(NamedTuple):
     """The shape of a value for one example: as it was alone, but for the dimensions that follow an axis.
 
     Attributes:
@@ -75,12 +75,12 @@ class Rule(NamedTuple):
     follows: dict[int, tuple[str, int]]
     irregular: bool
 
-    def having_seen(self, shape: tuple[int, ...], axis: str, length: int, new_length: int) -> Rule:
+    def having_seen(self, shape: tuple[int, ...], axis: str, length: int, new_length: int) -> PaddingRule:
         """The rule, given that the value had `shape` when `axis` went from `length` to `new_length`."""
         changes = [new - old for new, old in zip(shape, self.shape, strict=False)]
         following = [dim for dim, grown in enumerate(changes) if grown == new_length - length != 0]
         follows = self.follows | {dim: (axis, self.shape[dim] - length) for dim in following}
-        return Rule(self.shape, follows, self.irregular or len(following) < sum(map(bool, changes)))
+        return PaddingRule(self.shape, follows, self.irregular or len(following) < sum(map(bool, changes)))
 
     def explains(self, tensor: Tensor, own: Mapping[str, Span]) -> bool:
         """Whether it is known where the padding of this tensor is."""
@@ -115,7 +115,7 @@ def measure(
     alone: tuple[dict[str, int], Shapes],
     probe: Callable[[Resize], tuple[dict[str, int], Shapes]],
     widths: Mapping[str, int],
-) -> tuple[dict[Keys, Rule], dict[str, str]]:
+) -> tuple[dict[Keys, PaddingRule], dict[str, str]]:
     """The rules of one example's values, from running it with each axis made longer or shorter.
 
     Args:
@@ -127,7 +127,7 @@ def measure(
         The rules, and the error for each axis that could not be resized.
     """
     lengths, shapes = alone
-    rules = {keys: Rule(shape, {}, False) for keys, shape in shapes.items()}
+    rules = {keys: PaddingRule(shape, {}, False) for keys, shape in shapes.items()}
     failures: dict[str, str] = {}
     for axis, length in lengths.items():
         step = length // 4 + 1

@@ -24,11 +24,11 @@ from outsan.predictions.shards import encode
 from outsan.predictions.steps import OptionalLoss, PredictingRunner
 from outsan.predictions.trial import Trial, run_trial
 from outsan.predictions.writing import InMemory, Writer
-from outsan.training.loader import ranks_per_batch
-from outsan.training.options import Options
-from outsan.training.overrides import Overrides, preserve_random_state, restore_on_exit
-from outsan.training.patch import require_trainer
-from outsan.training.runner import ranks_of
+from outsan.trainer.batch_runner import ranks_of
+from outsan.trainer.loader import ranks_per_batch
+from outsan.trainer.options import Options
+from outsan.trainer.patch import require_trainer
+from outsan.undo import Overrides, preserve_random_state, restore_on_exit
 
 
 def predict(

@@ -12,7 +12,7 @@ from outsan.paths import Keys
 from outsan.predictions import generated
 from outsan.predictions.agreement import Agreement, Example, rounding
 from outsan.predictions.examples import Examples
-from outsan.predictions.lockstep import Lockstep, Note
+from outsan.predictions.lockstep import Lockstep, RankStatus
 from outsan.predictions.probes import Probes
 from outsan.predictions.shards import copied
 from outsan.predictions.sides import Sides
@@ -44,7 +44,7 @@ class _Status(NamedTuple):
     padding: dict[str, tuple[int, int]]
     left: bool
     ending: tuple[int, int] | None
-    note: Note | None
+    note: RankStatus | None
 
 
 class Predictor:

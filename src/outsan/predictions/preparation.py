@@ -8,11 +8,11 @@ from itertools import chain
 from typing import Any
 
 from outsan.errors import OutsanValueError
-from outsan.training.loop import pause_evaluation
-from outsan.training.overrides import Overrides, restore_on_exit
-from outsan.training.patch import options, trainer_class
-from outsan.training.runner import preserve_attributes
-from outsan.training.step import Step
+from outsan.trainer.batch_runner import preserve_attributes
+from outsan.trainer.loop import pause_evaluation
+from outsan.trainer.patch import options, trainer_class
+from outsan.trainer.prediction_step import PredictionStep
+from outsan.undo import Overrides, restore_on_exit
 
 
 class _Prepared(Exception):
@@ -82,7 +82,11 @@ def _model_of_first_step(trainer: Any, overrides: Overrides) -> Any:
 
 
 def prediction_step(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """The trainer's step, run by the `Step` that waits on the trainer, as a patched one is."""
+    """The trainer's step, run by the `PredictionStep` that waits on the trainer, as a patched one is."""
     if options(trainer) is None:
-        return vars(trainer).pop(Step.NEXT).run(trainer.prediction_step, model, inputs, *args, **kwargs)
+        return (
+            vars(trainer)
+            .pop(PredictionStep.NEXT)
+            .run(trainer.prediction_step, model, inputs, *args, **kwargs)
+        )
     return trainer.prediction_step(model, inputs, *args, **kwargs)

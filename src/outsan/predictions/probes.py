@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from outsan.predictions.steps import Output, PredictingRunner
-from outsan.training.bounds import checked_indices
-from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.trainer.bounds import checked_indices
+from outsan.undo import Overrides, restore_on_exit
 
 
 class Probes:

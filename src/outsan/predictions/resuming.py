@@ -18,7 +18,7 @@ from outsan.predictions.folder import Folder
 from outsan.predictions.predictor import Predictor
 from outsan.predictions.result import Predictions
 from outsan.predictions.trial import Trial
-from outsan.training.overrides import Overrides, restore_on_exit
+from outsan.undo import Overrides, restore_on_exit
 
 _CANDIDATES = 64
 

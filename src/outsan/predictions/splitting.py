@@ -15,12 +15,12 @@ from outsan.plain.tree import CONTAINERS, Plain, entries, leaves, nodes, refill
 from outsan.predictions import padding
 from outsan.predictions.agreement import Example
 from outsan.predictions.generated import PER_TOKEN, Generated, Generation, is_by_step
-from outsan.predictions.padding import Rule
+from outsan.predictions.padding import PaddingRule
 from outsan.predictions.probes import Probes
 from outsan.predictions.steps import Output, PredictingRunner
-from outsan.training.measuring import CONFIRMED, Measurements
+from outsan.trainer.measuring import CONFIRMED, Measurements
 
-_UNKNOWN = Rule((), {}, True)
+_UNKNOWN = PaddingRule((), {}, True)
 
 
 class Splitter:
@@ -36,7 +36,7 @@ class Splitter:
             self._probe, lambda *_, **__: None, declared=False, generating=generation is not None
         )
         self._splits: dict[Keys, Split | None] = {}
-        self._rules: dict[Keys, Rule] = {}
+        self._rules: dict[Keys, PaddingRule] = {}
         self._known: set[Keys] = set()
         self._confirmed = 0
         self._fixed: dict[str, str] = {}  # The axes that the model takes in one length only, with its error.
@@ -214,7 +214,7 @@ class Splitter:
                 )
         return False
 
-    def _without_batch(self, keys: Keys, tensor: Tensor, rule: Rule, output: Output) -> Plain:
+    def _without_batch(self, keys: Keys, tensor: Tensor, rule: PaddingRule, output: Output) -> Plain:
         if keys in output.stacked and keys not in PER_TOKEN:
             return tuple(each.squeeze(0) for each in tensor.unbind(1))
         by_step = output.tokens is not None and output.by_path and keys[0] == "predictions"

@@ -18,11 +18,11 @@ from outsan.plain.select import Selection
 from outsan.plain.tree import Plain, leaves, refill
 from outsan.predictions import padding
 from outsan.predictions.shards import copied
-from outsan.training import cleaning
-from outsan.training.exact_loss import ExactLoss, NoExactLoss, Scored, Terms
-from outsan.training.options import Options
-from outsan.training.runner import Runner
-from outsan.training.step import Step, main_input
+from outsan.trainer import cleaning
+from outsan.trainer.batch_runner import BatchRunner
+from outsan.trainer.exact_loss import ExactLoss, NoExactLoss, Scored, Terms
+from outsan.trainer.options import Options
+from outsan.trainer.prediction_step import PredictionStep, main_input
 
 
 class OptionalLoss(ExactLoss):
@@ -45,7 +45,7 @@ class OptionalLoss(ExactLoss):
         return terms
 
 
-class KeepingStep(Step):
+class KeepingStep(PredictionStep):
     """A step that keeps those paths that the batch has.
 
     Attributes:
@@ -121,7 +121,7 @@ class Output(NamedTuple):
         return self._replace(values=copied(self.values))
 
 
-class PredictingRunner(Runner):
+class PredictingRunner(BatchRunner):
     """Runs the trainer's step for `predict`.
 
     Attributes:
@@ -139,7 +139,7 @@ class PredictingRunner(Runner):
     def preprocesses(self) -> bool:
         return self.trainer.preprocess_logits_for_metrics is not None
 
-    def new_step(self) -> Step:
+    def new_step(self) -> PredictionStep:
         return KeepingStep(self.trainer, self.options, self.by_default)
 
     def output(self, inputs: Any, examples: int) -> Output:

@@ -16,7 +16,7 @@ from outsan.plain.tree import leaves
 from outsan.predictions import fingerprint
 from outsan.predictions.fingerprint import digest
 from outsan.predictions.predictor import Predictor
-from outsan.training.overrides import Overrides, preserve_random_state, restore_on_exit
+from outsan.undo import Overrides, preserve_random_state, restore_on_exit
 
 
 class Trial(NamedTuple):

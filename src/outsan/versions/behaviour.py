@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from outsan.errors import OutsanError
 from outsan.plain.compare import compare
 from outsan.testing.tasks import task_of
-from outsan.training.overrides import Overrides
+from outsan.undo import Overrides
 from outsan.versions import tracing
-from outsan.versions.results import Difference, Incomparable, Kind, Result, one_line
+from outsan.versions.results import Discrepancy, Incomparable, Kind, Result, one_line
 from outsan.versions.tracing import TOLERANCE, Trace
 
 _NEW_TOKENS = 6
@@ -84,7 +84,7 @@ def contrast(model: nn.Module, baseline: Behaviour, names: Mapping[str, str], re
             raise Incomparable("the model is random even in evaluation mode, and releases draw differently")
         cause = next((each.cause for each in result.differences if each.kind == "weight"), None)
         cause = cause or _blame(model, batch, baseline.trace, own, names, list(messages))
-        result.differences += [Difference("output", *item, cause) for item in messages.items()]
+        result.differences += [Discrepancy("output", *item, cause) for item in messages.items()]
     result.compared.append("outputs")
 
     if baseline.gradients is not None and "loss" in found:
@@ -108,7 +108,7 @@ def report(result: Result, kind: Kind, messages: Mapping[str, str], cause: str) 
         earlier = [each for each in earlier if kind != "tokens" or each.path != "loss"]
         earlier = [] if kind == "update" else earlier
         result.differences.append(
-            Difference(kind, path, message + more, earlier[0].cause if earlier else cause)
+            Discrepancy(kind, path, message + more, earlier[0].cause if earlier else cause)
         )
 
 

@@ -19,7 +19,7 @@ _LENGTH = 12
 
 
 @dataclass
-class Record:
+class ModelBaseline:
     """All that another environment needs of the baseline."""
 
     task: str
@@ -62,15 +62,17 @@ def load(checkpoint: str, task: str | None, trust_remote_code: bool = False) -> 
     return model, task, weights.Load.of(model, loading_info)
 
 
-def record(model: Any, task: str, loaded: weights.Load, result: Result) -> Record:
+def record(model: Any, task: str, loaded: weights.Load, result: Result) -> ModelBaseline:
     """Run the baseline."""
     # A copy, since RWKV rescales its weights when it runs.
     state = {name: weight.detach().clone() for name, weight in weights.state(model).items()}
     result.compared.append("weights")
-    return Record(task, loaded, state, behaviour.record(model, example_batch(model, length=_LENGTH), result))
+    return ModelBaseline(
+        task, loaded, state, behaviour.record(model, example_batch(model, length=_LENGTH), result)
+    )
 
 
-def contrast(model: Any, loaded: weights.Load, baseline: Record, result: Result) -> None:
+def contrast(model: Any, loaded: weights.Load, baseline: ModelBaseline, result: Result) -> None:
     """Run the model as the baseline was run, and add to `result`."""
     differences, changed = weights.loaded_differently(baseline.load, loaded)
     result.differences += differences

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from outsan.plain.compare import compare
-from outsan.versions.results import Difference, Result
+from outsan.versions.results import Discrepancy, Result
 
 ROWS = 64
 
@@ -102,5 +102,5 @@ def contrast(expected: Fields, random_fields: list[str], found: Fields, result: 
     for field, message in messages.items():
         from_rows = not field.startswith("collated") or any(not f.startswith("collated") for f in messages)
         cause = "the tokenizer, or other preparation of the data" if from_rows else "the collator"
-        result.differences.append(Difference("data", field, message, cause))
+        result.differences.append(Discrepancy("data", field, message, cause))
     result.compared.append("token ids")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from xml.etree import ElementTree
 
-from outsan.checks.formats import command, junit_document
-from outsan.checks.report import printable
+from outsan.gate.checks.finding import printable
+from outsan.gate.report.formats import command, junit_document
 from outsan.versions.releases import between, numbers
 from outsan.versions.results import Matrix, Result
 

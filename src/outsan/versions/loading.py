@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from outsan.scripts.hooks import wrapping
+from outsan.gate.hooks import wrapping
 from outsan.versions import weights
 from outsan.versions.weights import Load
 

@@ -17,7 +17,7 @@ class Incomparable(OutsanError):
 
 
 @dataclass(frozen=True)
-class Difference:
+class Discrepancy:
     """Something that is not as in the baseline. Values in `message` are the baseline's first."""
 
     kind: Kind
@@ -44,7 +44,7 @@ class Result:
     reason: str = ""
     accelerate: str = ""
     python: str = ""
-    differences: list[Difference] = field(default_factory=list)
+    differences: list[Discrepancy] = field(default_factory=list)
     findings: list[dict[str, Any]] = field(default_factory=list)
     compared: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -60,7 +60,7 @@ class Result:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Result:
         result = cls(**fields)
-        result.differences = [Difference(**each) for each in fields["differences"]]
+        result.differences = [Discrepancy(**each) for each in fields["differences"]]
         return result
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from outsan.scripts import child
-from outsan.scripts.confinement import Allowed, Sandbox
+from outsan.gate.launch import child
+from outsan.gate.sandbox import Allowed, Sandbox
 from outsan.versions.environments import BuildError, Environment
 from outsan.versions.releases import between, numbers, pinned
 from outsan.versions.results import Matrix, Result
@@ -33,7 +33,7 @@ _LOG_LINES = 40
 
 
 @dataclass(frozen=True)
-class Job:
+class MatrixTask:
     """What each environment is to run. `folder` is private to this run, and holds the baseline's record."""
 
     target: str
@@ -50,12 +50,12 @@ class Job:
         Path(self.folder, "result.json").write_text(json.dumps(result.to_dict()))
 
 
-class Runner:
+class MatrixRunner:
     """Runs a job. `worker` is the module that does so inside an environment."""
 
     def __init__(
         self,
-        job: Job,
+        job: MatrixTask,
         worker: str,
         *,
         packages: Sequence[str],

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from outsan.errors import OutsanError
-from outsan.training.overrides import Overrides
+from outsan.undo import Overrides
 from outsan.versions import behaviour, data, stepping, weights
 from outsan.versions.loading import Loads
 from outsan.versions.results import Incomparable, Result, one_line
@@ -24,7 +24,7 @@ _IGNORED_ARGUMENTS = ("output_dir", "logging_dir", "run_name")
 
 
 @dataclass
-class Record:
+class ScriptBaseline:
     """All that another environment needs of the baseline."""
 
     loads: list[weights.Load]
@@ -37,10 +37,10 @@ class Record:
     batches: list[Any]
     called: str
     behaviour: behaviour.Behaviour
-    step: stepping.Step | None
+    step: stepping.OptimizerStep | None
 
 
-def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> Record:
+def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> ScriptBaseline:
     """Run the baseline. The trainer is used up."""
     model = trainer.model
     loaded_dtypes, dtypes, arguments = (
@@ -76,7 +76,7 @@ def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> Record:
     observed = behaviour.record(model.get_submodule(called), inputs, result, gradients=not trains)
     step = stepping.take(trainer, batches, {}) if trains else None
     result.compared += ["gradients", "one optimizer step"] if trains else []
-    return Record(
+    return ScriptBaseline(
         loads.so_far(),
         loaded_dtypes,
         dtypes,
@@ -91,7 +91,7 @@ def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> Record:
     )
 
 
-def contrast(trainer: Any, loads: Loads, baseline: Record, folder: Path, result: Result) -> None:
+def contrast(trainer: Any, loads: Loads, baseline: ScriptBaseline, folder: Path, result: Result) -> None:
     """Run the trainer as the baseline was run, and add to `result`. The trainer is used up."""
     changed_weights = _contrast_loads(trainer.model, loads, baseline, result)
     own = _arguments(trainer)
@@ -118,7 +118,9 @@ def contrast(trainer: Any, loads: Loads, baseline: Record, folder: Path, result:
     weights.judge_unloaded(result)
 
 
-def _contrast_loads(model: nn.Module, loads: Loads, baseline: Record, result: Result) -> set[tuple[int, str]]:
+def _contrast_loads(
+    model: nn.Module, loads: Loads, baseline: ScriptBaseline, result: Result
+) -> set[tuple[int, str]]:
     """Compare what was loaded, and return the origins of the weights whose values differ."""
     own = loads.so_far()
     if len(own) != len(baseline.loads):
@@ -172,13 +174,13 @@ def _adopt_weights(
 
 def _contrast_step(
     trainer: Any,
-    baseline: Record,
-    step: stepping.Step,
+    baseline: ScriptBaseline,
+    step: stepping.OptimizerStep,
     names: dict[str, str],
     changed: dict[str, Any],
     result: Result,
 ) -> None:
-    def take(expected: stepping.Step, result: Result) -> tuple[dict[str, str], ...]:
+    def take(expected: stepping.OptimizerStep, result: Result) -> tuple[dict[str, str], ...]:
         own = stepping.take(trainer, baseline.batches, names, expected)
         return stepping.differences(expected, own, baseline.weights, result)
 
@@ -188,7 +190,9 @@ def _contrast_step(
         vars(trainer.args).update({name: changed[name] for name in arguments})
         try:
             # If the updates agree, they need not be made again.
-            return not any(take(step if updates else stepping.Step(step.loss, step.gradients), Result("")))
+            return not any(
+                take(step if updates else stepping.OptimizerStep(step.loss, step.gradients), Result(""))
+            )
         except Exception:  # This release does not take the baseline's values.
             return False
         finally:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsan.checks.stages import dry_run
-from outsan.training.stepping import Stepper
+from outsan.gate.jobs import dry_run
+from outsan.gate.jobs.stepping import Stepper
 from outsan.versions import behaviour
 from outsan.versions.results import Result
 from outsan.versions.tracing import TOLERANCE
@@ -21,7 +21,7 @@ MAX_BATCHES = 2
 
 
 @dataclass
-class Step:
+class OptimizerStep:
     """The loss that a step would log, the gradients that the optimizer got, and the weights afterwards."""
 
     loss: Tensor = field(default_factory=lambda: torch.zeros(()))
@@ -41,7 +41,9 @@ def isolate(trainer: Any) -> None:
     args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, MAX_BATCHES)
 
 
-def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: Step | None = None) -> Step:
+def take(
+    trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: OptimizerStep | None = None
+) -> OptimizerStep:
     """Take a step and undo it. The results go by the baseline's `names`.
 
     The optimizer gets the baseline's gradients once its own are recorded. Adam's first step follows only the
@@ -55,7 +57,7 @@ def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: S
         losses = [stepper(batch, batches[:at] + batches[at + 1 :]).loss for at, batch in enumerate(batches)]
         if trainer.args.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(trained.values(), trainer.args.max_grad_norm)
-        step = Step(torch.tensor(sum(losses)))
+        step = OptimizerStep(torch.tensor(sum(losses)))
         for name, weight in trained.items():
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             step.gradients[name] = gradient.to_dense().to("cpu", copy=True)
@@ -73,7 +75,7 @@ def take(trainer: Any, batches: list[Any], names: Mapping[str, str], baseline: S
 
 
 def differences(
-    expected: Step, found: Step, before: Mapping[str, Tensor], result: Result
+    expected: OptimizerStep, found: OptimizerStep, before: Mapping[str, Tensor], result: Result
 ) -> tuple[dict[str, str], dict[str, str], dict[str, str]]:
     """How the loss, the gradients and the updated weights differ. `before` holds the baseline's weights."""
     loss = behaviour.describe(expected.loss, found.loss, rtol=2 * TOLERANCE, atol=1e-7)

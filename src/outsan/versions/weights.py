@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsan.versions.results import Difference, Result
+from outsan.versions.results import Discrepancy, Result
 
 _NOT_LOADED = "newly initialised, not loaded"
 
@@ -57,16 +57,16 @@ def dtypes(weights: Mapping[str, Tensor]) -> dict[str, str]:
 
 def of_dtypes(
     expected: Mapping[str, str], found: Mapping[str, str], owner: str, cause: str
-) -> list[Difference]:
+) -> list[Discrepancy]:
     """One difference for all the weights that have another dtype than in the baseline."""
     names = [name for name, dtype in found.items() if expected.get(name, dtype) != dtype]
     if not names:
         return []
     change = f"{found[names[0]]}, not {expected[names[0]]}"
-    return [Difference("dtype", names[0], f"{change}, in {_count(names)} of {owner}", f"{cause} {change}")]
+    return [Discrepancy("dtype", names[0], f"{change}, in {_count(names)} of {owner}", f"{cause} {change}")]
 
 
-def loaded_differently(baseline: Load, own: Load) -> tuple[list[Difference], set[str]]:
+def loaded_differently(baseline: Load, own: Load) -> tuple[list[Discrepancy], set[str]]:
     """How the values of a load differ from the baseline's, and the names of those weights."""
     # Another dtype rounds the values, and with another shape they may be laid out in another way.
     alike = [
@@ -84,7 +84,7 @@ def loaded_differently(baseline: Load, own: Load) -> tuple[list[Difference], set
         _NOT_LOADED: sorted(own.new & baseline.checksums.keys() if baseline.new else own.new),
     }
     found = [
-        Difference("weight", names[0], f"{what}: {_count(names)} of {own.model}", f"{names[0]} is {what}")
+        Discrepancy("weight", names[0], f"{what}: {_count(names)} of {own.model}", f"{names[0]} is {what}")
         for what, names in groups.items()
         if names
     ]

@@ -1,1 +1,0 @@
-"""Stages run the trainer and record plain facts. They judge nothing."""

@@ -1,0 +1,169 @@
+"""The `data` stage: the extreme rows of each dataset go through the real collator and model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from outsan.gate.checks.data.facts import BadRows
+from outsan.gate.checks.data.probing import RowProbe, loader_of, probing
+from outsan.gate.checks.data.scan import scan
+from outsan.gate.jobs.datasets import Source, StreamOf, is_arrow, is_stream, select
+from outsan.gate.jobs.snapshot import same_random_state
+from outsan.gate.journal import Journal, Missing, Skipped
+
+_CANDIDATES = 8
+
+
+class Repair(NamedTuple):
+    """Puts a `good` row in place of the `bad` ones, and ends a stream after its `readable` rows.
+
+    The length stays the same, for a sampler or a metric that depends on it.
+    """
+
+    bad: set[int]
+    good: int
+    readable: int | None
+
+    def apply(self, dataset: Any) -> Any:
+        if not is_stream(dataset):
+            return select(dataset, [self.good if row in self.bad else row for row in range(len(dataset))])
+        good = next(islice(dataset, self.good, None)) if self.bad else None
+        return StreamOf(
+            lambda: (
+                good if row in self.bad else each for row, each in enumerate(islice(dataset, self.readable))
+            )
+        )
+
+
+@dataclass
+class ScannedData:
+    """What the data stage leaves for the later ones.
+
+    Attributes:
+        repairs: One for each dataset with bad rows.
+        random: Whether the same training rows give another batch each time, as with masking or augmentation.
+        read: The number of training rows that were read.
+    """
+
+    repairs: dict[Source, Repair] = field(default_factory=dict)
+    random: bool = False
+    read: int = 0
+
+    def repair(self, trainer: Any) -> None:
+        for source, repair in self.repairs.items():
+            source.change(trainer, repair.apply)
+
+
+def examine(trainer: Any, datasets: Mapping[Source, Any], seconds: float, journal: Journal) -> ScannedData:
+    """Scan each of the datasets, and try its extreme rows. Each leaves its spare time to the next."""
+    examples, end = ScannedData(), time.monotonic() + seconds
+    for position, (source, dataset) in enumerate(datasets.items()):
+        with journal.during("data"), journal.recording(BadRows), same_random_state():
+            loader = loader_of(trainer, source, dataset)
+            args, now = trainer.args, time.monotonic()
+            per_step = (args.train_batch_size * args.gradient_accumulation_steps) if source.trains else 0
+            limit = max(args.max_steps, 0) * per_step * args.world_size or None
+            scanned = scan(loader.dataset, str(source), now + (end - now) / (len(datasets) - position), limit)
+            journal.tried("data")
+            if source == Source("train_dataset"):
+                examples.read = scanned.read
+            total = f" of the {len(loader.dataset):,}" if isinstance(loader.dataset, Sized) else ""
+            journal.note(f"Read {scanned.read:,}{total} rows of {source}.")
+            if not scanned.complete:
+                reason = f"time ran out after {scanned.read:,} rows of {source}; allow more seconds"
+                journal.add(Missing(BadRows, reason))
+            with probing(trainer, source, loader, scanned) as probe:
+                for rows in _bad_rows(probe, source, dataset, examples, end):
+                    journal.add(rows)
+    return examples
+
+
+def _bad_rows(
+    probe: RowProbe, source: Source, dataset: Any, examples: ScannedData, end: float
+) -> Iterator[BadRows]:
+    scanned = probe.scan
+    extremes = list(dict.fromkeys(int(rows[0]) for rows, _ in scanned.rankings.values()))
+    batches = [extremes[start : start + probe.size] for start in range(0, len(extremes), max(probe.size, 1))]
+    probe.good = next(iter(extremes), 0)
+    failing = [batch for batch in batches if probe.of_batch(batch)]
+    if failing:
+        _choose_good_row(probe, source, extremes)
+    examples.random |= source.trains and bool(extremes) and probe.is_random()
+
+    groups = list(_groups(probe, {row for batch in failing for row in batch if probe.of_row(row)}, end))
+    bad = {row for group in groups for row in group.rows}
+    # Only the trainer's own datasets can be replaced before the call.
+    listed = all(group.whole for group in groups) and not is_stream(dataset) and source.holder != "dataset"
+    for group in groups:
+        all_bad = sorted(bad) if listed and group is groups[0] else None
+        yield BadRows(str(source), *group, probe.of_row(group.rows[0]) or "", all_bad, is_arrow(dataset))
+    if scanned.broken:
+        yield BadRows(str(source), [scanned.read], [], True, scanned.broken)
+    if bad or scanned.broken:
+        examples.repairs[source] = Repair(bad, probe.good, scanned.read if scanned.broken else None)
+    elif failing:
+        raise Skipped(f"rows {failing[0]} of {source} fail together, and none fails by itself")
+
+
+class _Group(NamedTuple):
+    """Rows that fail alike, what sets the first one apart, and whether no others are like them."""
+
+    rows: list[int]
+    traits: list[str]
+    whole: bool
+
+
+def _groups(probe: RowProbe, suspects: set[int], end: float) -> Iterator[_Group]:
+    """Follow each ranking that begins with one of the failing rows in `suspects`."""
+    scanned, seen = probe.scan, set[int]()
+    runs = {
+        measure: _failing_run(probe, rows.tolist(), numbers.tolist(), end)
+        for measure, (rows, numbers) in scanned.rankings.items()
+        if int(rows[0]) in suspects
+    }
+    for rows, _ in sorted(runs.values(), key=lambda run: (not run[1], -len(run[0]))):
+        if rows[0] not in seen:
+            # Of the columns that are extreme in the same way, the first is named.
+            reasons = [*{m.phrase: m for m, run in reversed(runs.items()) if run == (rows, True)}.values()]
+            # A row of another type is also the longest and the shortest of that type.
+            reasons = [measure for measure in reasons if "{value}" not in measure.phrase] or reasons
+            traits = [
+                measure.describe(float(scanned.rankings[measure][1][0])) for measure in reversed(reasons)
+            ]
+            whole = (
+                scanned.complete and len(rows) < scanned.depth and (len(rows) == 1 or time.monotonic() < end)
+            )
+            yield _Group([row for row in rows if row not in seen], traits[:3], whole)
+            seen.update(rows)
+
+
+def _choose_good_row(probe: RowProbe, source: Source, extremes: list[int]) -> None:
+    """Find a row that works. A fault that every row has is not the data's."""
+    read = probe.scan.read
+    spread = [] if is_stream(probe.scan.dataset) else [read // 2, read // 3, read - 1]
+    for probe.good in islice(dict.fromkeys(chain(spread, extremes)), _CANDIDATES):
+        if probe.of_batch([probe.good]) is None:
+            return
+    raise Skipped(f"every row of {source} that was tried fails, so the fault is not in single rows")
+
+
+def _failing_run(
+    probe: RowProbe, rows: list[int], numbers: list[float], end: float
+) -> tuple[list[int], bool]:
+    """The rows at the head of a ranking that fail, and whether the measure is what sets them apart.
+
+    It doubles and then halves the distance, so a row between two that fail is taken to fail too.
+    """
+    failing, passing = 0, len(rows)
+    while failing + 1 < passing:
+        if failing and time.monotonic() > end:
+            return rows[: failing + 1], numbers[failing] != numbers[-1]
+        position = min(2 * failing + 1, (failing + passing) // 2)
+        failing, passing = (position, passing) if probe.of_row(rows[position]) else (failing, position)
+    if probe.good not in rows[:passing] and (passing == len(rows) or numbers[passing] != numbers[failing]):
+        return rows[:passing], True
+    return [row for row in rows[:passing] if probe.problems.get(row)], False

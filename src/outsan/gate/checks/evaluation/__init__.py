@@ -1,0 +1,1 @@
+"""The evaluation loop, its metrics, and generation."""

@@ -1,0 +1,69 @@
+"""The `metrics` stage: `compute_metrics` and its preprocessing, guarded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from outsan.gate.checks import remedies
+from outsan.gate.checks.guarded_run import GuardedRun
+from outsan.gate.checks.raised import Raised
+from outsan.gate.checks.remedies import Remedy
+from outsan.gate.failure import Failure, named
+
+METRICS, PREPROCESS = "compute_metrics", "preprocess_logits_for_metrics"
+
+
+def guard(run: GuardedRun) -> None:
+    for name in (METRICS, PREPROCESS):
+        run.undo.wrap(run.trainer, name, partial(named, "metrics", _call, run, name))
+
+
+def _call(run: GuardedRun, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """After a failure, try the usual fixes on the same arguments."""
+
+    def checked(function: Callable[..., Any]) -> Any:
+        result = function(*args, **kwargs)
+        # Under `batch_eval_metrics`, only the last call has to return anything.
+        if name == METRICS and kwargs.get("compute_result", True) and not isinstance(result, Mapping):
+            raise TypeError(f"it returns {type(result).__name__}, and Trainer needs a dict of metrics")
+        return result
+
+    run.journal.tried(*["metrics"] * (name == METRICS))
+    try:
+        with run.journal.during("metrics" if name == METRICS else "evaluate"):
+            return checked(original)
+    except Exception as error:
+        failure = Failure.of(error)
+        for together in _remedies(run.trainer, name):
+            holder = SimpleNamespace(**{name: original})
+            for remedy in together:
+                remedy.apply(holder)
+            with suppress(Exception):
+                result = checked(getattr(holder, name))
+                run.record(Raised("metrics", failure, name, "\n".join(remedy.text for remedy in together)))
+                return result
+        run.record(Raised("metrics", failure, name))
+        if name == METRICS:
+            return {}
+        raise  # There is nothing to go on with, so evaluation ends here.
+
+
+def _remedies(trainer: Any, name: str) -> list[list[Remedy]]:
+    if name == PREPROCESS:
+        return [[Remedy(remedies.preprocess_first_logits)]]
+    tokenizer = vars(trainer).get("processing_class") or vars(trainer).get("tokenizer")
+    holders = (
+        tokenizer,
+        getattr(trainer.data_collator, "tokenizer", None),
+        getattr(trainer.model, "config", None),
+    )
+    pad = next((token for each in holders if type(token := getattr(each, "pad_token_id", None)) is int), 0)
+    first, padded = (
+        Remedy(remedies.measure_first_logits),
+        Remedy(remedies.measure_with_padding, pad_token_id=pad),
+    )
+    return [[first], [padded], [padded, first]]

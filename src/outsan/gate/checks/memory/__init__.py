@@ -1,0 +1,1 @@
+"""What the job will need of memory."""

@@ -1,0 +1,1 @@
+"""What goes wrong only on several ranks."""

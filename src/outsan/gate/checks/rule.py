@@ -1,0 +1,109 @@
+"""What a rule is, and the pieces that findings are written with."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from outsan.gate.checks.finding import Finding, Severity
+from outsan.gate.checks.raised import Raised, met_earlier
+from outsan.gate.failure import NOWHERE, Failure, Place
+from outsan.gate.journal import Inconclusive, Journal, Missing, Skipped
+
+Find = Callable[[Any, Journal], Iterable[Finding]]
+PATCH = "outsan.patch(trainer)"
+BY_HAND = "# Correct the line that raises. The command's --verbose shows the traceback."
+ON_A_PART = (
+    "This happened on a part of the evaluation set, which may be the cause. "
+    "The whole set would take more time or memory than there is."
+)
+
+
+class Rule(NamedTuple):
+    """`find(fact, journal)` yields the findings of `code`, or raises `Skipped` with the reason.
+
+    Attributes:
+        subjects: What it judges: kinds of facts, and parts of the short run whose failures it reports.
+        stage: The stage of a rehearsal that it needs. Empty for the rules of `check`.
+    """
+
+    code: str
+    subjects: tuple[type | str, ...]
+    stage: str
+    find: Find
+
+    def apply(self, fact: object, journal: Journal) -> Iterator[Finding]:
+        if isinstance(fact, Missing) and fact.kind in self.subjects:
+            if fact.inconclusive:
+                raise Inconclusive(fact.reason, fact.failure)
+            others = tuple(kind for kind in self.subjects if isinstance(kind, type) and kind is not fact.kind)
+            if not any(isinstance(each, others) for each in journal):
+                raise Skipped(fact.reason)
+        new = (
+            isinstance(fact, Raised) and fact.part in self.subjects and not met_earlier(journal, fact.failure)
+        )
+        if new or type(fact) in self.subjects:
+            yield from (dataclasses.replace(finding, code=self.code) for finding in self.find(fact, journal))
+
+
+def rule(code: str, *subjects: type | str, stage: str = "") -> Callable[[Find], Rule]:
+    return lambda find: Rule(code, subjects, stage, find)
+
+
+def error(path: str, message: str, fix: str, place: Place = NOWHERE) -> Finding:
+    return Finding("", "error", path, message, fix, *place)
+
+
+def warning(path: str, message: str, fix: str, place: Place = NOWHERE) -> Finding:
+    return Finding("", "warning", path, message, fix, *place)
+
+
+def failed(
+    what: str, failure: Failure, fix: str = "", path: str = "", severity: Severity = "error"
+) -> Finding:
+    """A finding whose message is `what`, followed by the error."""
+    file, line = failure.place
+    if failure.excuse:
+        raise Inconclusive(failure.excuse, failure)
+    finding = Finding("", severity, path, f"{what}: {failure.text}", fix or BY_HAND, file, line)
+    return dataclasses.replace(finding, _traceback=failure.traceback, _cause=failure.gist)
+
+
+def in_doubt(finding: Finding, reason: str) -> Finding:
+    """The finding as a warning, if there is a reason why the real run may not have it."""
+    message = f"{finding.message.rstrip('.')}. {reason}"
+    return dataclasses.replace(finding, severity="warning", message=message) if reason else finding
+
+
+def subject(paths: list[str]) -> str:
+    """The first of several faulty leaves, and how many more there are."""
+    first = paths[0] or "The output"
+    return first if len(paths) == 1 else f"{first} (and {len(paths) - 1} more)"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.0f}%" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def by_field(paths: Iterable[str]) -> dict[str, list[str]]:
+    """Group paths by their first part, so that 32 layers make one finding, at the path that they share."""
+    fields: dict[str, list[str]] = {}
+    for path in paths:
+        fields.setdefault(path.partition(".")[0], []).append(path)
+    return {_shared(group): group for group in fields.values()}
+
+
+def _shared(paths: list[str]) -> str:
+    levels = zip(*(path.split(".") for path in paths), strict=False)
+    return ".".join(keys[0] for keys in takewhile(lambda keys: len(set(keys)) == 1, levels))
+
+
+def ddp_option(name: str, value: bool, comment: str) -> str:
+    """The fix that sets an option of DDP on a trainer that exists."""
+    return (
+        f"trainer.args.ddp_{name} = {value}  # {comment}\n"
+        "if trainer.accelerator.ddp_handler:  # A recent Trainer has read its arguments already.\n"
+        f"    trainer.accelerator.ddp_handler.{name} = {value}"
+    )

@@ -1,0 +1,1 @@
+"""Checkpoints, the best model, the final save, the reload and the resume."""

@@ -1,0 +1,1 @@
+"""The script's own lines, and how it ends."""

@@ -1,0 +1,70 @@
+"""The script's calls, and how it ends."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from outsan.gate.failure import Failure, Place
+
+
+class Called(NamedTuple):
+    """The script calls a method of a trainer. The facts that follow are about that call."""
+
+    method: str
+    place: Place
+
+
+class Finished(NamedTuple):
+    """The gate ends the script. If that is `early`, the phrase says where."""
+
+    early: str
+
+
+class ScriptRaised(NamedTuple):
+    """An exception ended the script.
+
+    Attributes:
+        attributes: Those that the user's statement reads.
+        on_condition: Whether that is an `assert`, or a `raise` under an `if` that compares numbers.
+        uses_predictions: Whether it depends on what a call of `predict` returned.
+    """
+
+    failure: Failure
+    attributes: frozenset[str] = frozenset()
+    on_condition: bool = False
+    uses_predictions: bool = False
+
+
+class Crashed(NamedTuple):
+    """An exception came out of the stages themselves."""
+
+    failure: Failure
+
+
+class OwnLoop(NamedTuple):
+    """The script was stopped after this many optimizer steps outside a trainer."""
+
+    steps: int
+    place: Place
+
+
+class TimedOut(NamedTuple):
+    """The script was stopped in this stage, at the limit that this option sets."""
+
+    seconds: float
+    option: str
+    stage: str
+    place: Place
+
+
+class Died(NamedTuple):
+    """The script's process ended without Python's help, in this stage."""
+
+    how: str
+    stage: str
+
+
+class Exited(NamedTuple):
+    """The script ended with this status after training, and raised nothing."""
+
+    status: int

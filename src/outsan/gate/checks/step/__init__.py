@@ -1,0 +1,1 @@
+"""A training step, the optimizer and the callbacks."""

@@ -1,0 +1,1 @@
+"""What the model is trained to predict, and from what."""

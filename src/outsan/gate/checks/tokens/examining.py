@@ -1,0 +1,174 @@
+"""What the model is trained to predict, and from what: one watched step, and the examples of some batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsan.gate.checks.evaluation import generation
+from outsan.gate.checks.step.dry_training import DryTraining
+from outsan.gate.checks.tokens import given_rows, truncation
+from outsan.gate.checks.tokens.examples import Vocabulary, counted_in, labels_ahead
+from outsan.gate.checks.tokens.facts import ExampleSummaries, Leak, Lookahead, Shown, Targets
+from outsan.gate.checks.tokens.influence import Influences, beside, example_numbers, is_tokens, token_key
+from outsan.gate.checks.tokens.targets import WatchedStep
+from outsan.gate.jobs import dry_run
+from outsan.gate.jobs.batches import Batch
+from outsan.gate.jobs.stepping import Stepper
+from outsan.gate.journal import Inconclusive, Journal, Missing, Skipped
+from outsan.trainer.leaves import same, tensors
+
+# Under eager and SDPA attention, transformers looks for packed examples only without a cache and a mask.
+_FOR_PACKING: list[dict[str, object]] = [{"use_cache": False}, {"use_cache": False, "attention_mask": None}]
+_NO_TOKENS = "the model is not called with rows of input_ids"
+
+
+def examine(training: DryTraining, show: int, rows: int, seconds: float, journal: Journal) -> None:
+    """Record the facts about tokens, and the first `show` examples in full.
+
+    If a limit cuts examples, they are counted among the first `rows` rows, for up to `seconds`.
+    """
+    trainer, step = training.trainer, None
+    with (
+        journal.recording(Targets, Lookahead, Leak),
+        dry_run.of_trainer(trainer, trainer.train_dataset),
+    ):
+        batch = _richest(training)
+        if (
+            gpus := trainer.args.n_gpu
+        ) > 1:  # The part that DataParallel gives to the first, on the model itself.
+            batch = Batch.of(
+                {k: v.chunk(gpus)[0] if isinstance(v, Tensor) else v for k, v in batch.inputs.items()}
+            )
+            trainer.args._n_gpu = 1
+        step = WatchedStep(trainer.model, Stepper(trainer), batch)
+        if step.module is None and not any(map(is_tokens, tensors(batch.inputs).values())):
+            journal.add(Missing(Leak, _NO_TOKENS))
+            return  # On images or sounds alone, the other checks have nothing to look for.
+        with trainer.accelerator.autocast():
+            _probe(step, Vocabulary(trainer), generation.applies(trainer.model), journal)
+    with journal.recording(ExampleSummaries):
+        examples = _read_examples(training, step, show, journal)
+        if truncation.may_be_cut(examples):
+            ahead = labels_ahead([each.inputs for each in training.drawn])
+            with _unless_refused():
+                examples = examples._replace(
+                    overall=truncation.count(trainer, examples, ahead, rows, seconds)
+                )
+        journal.add(examples)
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    """For a probe that the check can do without."""
+    try:
+        yield
+    except Inconclusive:
+        raise
+    except Skipped:
+        return
+
+
+def _has_ids(inputs: object) -> bool:
+    return isinstance(inputs, Mapping) and is_tokens(inputs.get("input_ids"))
+
+
+def _packed(inputs: Any) -> bool:
+    return _has_ids(inputs) and bool(example_numbers(inputs).max() > 1)
+
+
+def _richest(training: DryTraining) -> Batch:
+    """Of the batches that a step was taken on, the one that can show the most."""
+    stepped = list(zip(training.batches, training.fact.outcomes, strict=False))
+    if not stepped:
+        raise Skipped("no training step could be taken")
+    ranks = [
+        (each.norm > 0, _packed(batch.inputs), batch.rows or 0, each.labels or 0) for batch, each in stepped
+    ]
+    return training.batches[ranks.index(max(ranks))]
+
+
+def _probe(step: WatchedStep, vocabulary: Vocabulary, generates: bool, journal: Journal) -> None:
+    if step.module is None:
+        raise Skipped(_NO_TOKENS)
+    inputs, collated = step.inputs, step.batch.inputs if _has_ids(step.batch.inputs) else {}
+    influences = Influences(step.module, inputs)
+    if step.distance:
+        example = max(vocabulary.split(inputs, step.counted), key=lambda tokens: sum(tokens.counted))
+        in_labels = None if "decoder_input_ids" in inputs or not collated else labels_ahead([collated])
+        targets = journal.add(Targets(*step.distance, in_labels, generates, vocabulary.excerpt(example)))
+        with journal.recording(Lookahead):
+            own_mask = getattr(collated.get("attention_mask"), "ndim", 0) == 4
+            journal.add(Lookahead(influences.of_later_tokens(step.trained), targets, own_mask))
+    elif generates:
+        for kind in (Targets, Lookahead):
+            journal.add(Missing(kind, "the loss of the batch that was tried is not one on its tokens"))
+    with journal.recording(Leak):
+        if not influences.packed and len(inputs[token_key(inputs)]) == 1:
+            return
+        influence = influences.of_other_examples()
+        changes = _FOR_PACKING if influence.found and influences.packed else []
+        remedy = next((each for each in changes if _keeps_apart(step.module, inputs | each)), None)
+        has_positions = bool(collated) and beside(collated, "position_ids") is not None
+        on_kernels = inputs[token_key(inputs)].is_cpu and not {"seq_idx", "cu_seq_lens_q"}.isdisjoint(inputs)
+        journal.add(Leak(influence, influences.packed, remedy, has_positions, on_kernels))
+
+
+def _keeps_apart(model: torch.nn.Module, inputs: dict[str, Any]) -> bool:
+    with _unless_refused():  # The model may not take these arguments.
+        influences = Influences(model, inputs)
+        return influences.packed and not influences.of_other_examples().change
+    return False
+
+
+def _read_examples(
+    training: DryTraining, step: WatchedStep | None, show: int, journal: Journal
+) -> ExampleSummaries:
+    trainer, args, vocabulary = training.trainer, training.trainer.args, Vocabulary(training.trainer)
+    batches = [each.inputs for each in training.drawn if isinstance(each.inputs, Mapping)]
+    seq2seq = getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False)
+    if seq2seq and batches and is_tokens(batches[0].get("labels")):
+        found, collated = [tokens for inputs in batches for tokens in vocabulary.pairs(inputs)], True
+    elif collated := bool(batches) and _has_ids(batches[0]) and (step is None or _keeps_the_batch(step)):
+        ahead = labels_ahead(batches)
+        found = [
+            tokens for inputs in batches for tokens in vocabulary.split(inputs, *counted_in(inputs, ahead))
+        ]
+    elif step and step.module:
+        found = list(vocabulary.split(step.inputs, step.counted))
+    else:
+        raise Skipped(_NO_TOKENS if training.drawn else "no training step could be taken")
+
+    for tokens in found[:show]:
+        journal.add(Shown(vocabulary.decode(tokens)))
+    if show > len(found):
+        journal.note(f"The batches that were tried hold only {len(found):,} examples to show.")
+    next_token = bool(step and step.distance and step.distance.ahead and not seq2seq)
+    unknown = not (seq2seq or (step and step.distance)) and generation.applies(trainer.model)
+    return ExampleSummaries(
+        list(map(vocabulary.summarize, found)),
+        next_token=None if unknown else next_token,
+        collated=collated,
+        plain_labels=collated and next_token and labels_ahead(batches) == 0,
+        packed=any(map(_packed, batches)),
+        start=vocabulary.start,
+        ends=vocabulary.ends,
+        limit=getattr(args, "max_length", None) or getattr(args, "max_seq_length", None),
+        split=getattr(args, "packing", False) and getattr(args, "packing_strategy", "") != "bfd",
+        given=given_rows.BY_TRAINER.get(trainer),
+    )
+
+
+def _keeps_the_batch(step: WatchedStep) -> bool:
+    """Whether the collator's batch tells what the model gets, and what a next-token loss counts."""
+    inputs = step.batch.inputs
+    if step.module is None or not _has_ids(step.inputs):
+        return True
+    if not same(inputs["input_ids"].cpu(), step.inputs["input_ids"].cpu()):
+        return False
+    counted = counted_in(inputs, labels_ahead([inputs]))[0]
+    return not step.distance or step.distance.ahead != 1 or same(counted[:, 1:], step.counted[:, 1:])

@@ -1,0 +1,64 @@
+"""Checking or rehearsing a command: it runs in a confined child, and its facts are judged here."""
+
+from __future__ import annotations
+
+import dataclasses
+from tempfile import TemporaryDirectory
+
+from outsan.gate.checks.saving.facts import Resumable, Resumed
+from outsan.gate.checks.script.facts import Died, Exited, ScriptRaised, TimedOut
+from outsan.gate.drivers.child_side import Task
+from outsan.gate.drivers.parent_side import CommandOptions, Process
+from outsan.gate.journal import Journal, Missing, Tried
+from outsan.gate.launch import launchers
+from outsan.gate.report import merging, verdict
+from outsan.gate.report.judging import judge
+from outsan.gate.report.report import Report
+
+
+def try_command(command: list[str], options: CommandOptions) -> Report:
+    if (options.ranks or 1) > 1:
+        command = launchers.launched(command)
+
+    def in_one_process() -> Journal:
+        return _run(command, dataclasses.replace(options, ranks=1)).journals[0]
+
+    run = _run(command, options)
+    if len(run.journals) == 1:
+        report = judge(run.journals[0])
+    else:
+        report = merging.judge_ranks(run.journals, run.stuck, in_one_process)
+    report = verdict.unless_the_job_ran(report, run.journals, options.rehearse, script=True)
+    # Of these endings, only the script's own words can give the reason.
+    is_unexplained = any(isinstance(fact, Died | Exited | TimedOut) for each in run.journals for fact in each)
+    is_early = report.verdict == "inconclusive" and not report.obstacles[0].codes
+    return dataclasses.replace(report, _output=run.output if is_unexplained or is_early else "")
+
+
+def _run(command: list[str], options: CommandOptions) -> Process:
+    """The first run of the command. Its journals gain the facts of a second one, which resumes."""
+    with TemporaryDirectory(prefix="outsan-") as folder:
+        task = Task(
+            "rehearse" if options.rehearse else "check",
+            folder,
+            options.tiny,
+            options.seconds,
+            options.ranks,
+            options.show,
+        )
+        first = Process(command, task, options)
+        record = first.sandbox.record()
+        for journal in first.journals:
+            journal.add(record)
+        if first.stuck or not all(journal.of(Resumable) for journal in first.journals):
+            return first
+        second = Process(command, dataclasses.replace(task, mode="resume"), options)
+    if not all(Tried("resume") in journal.of(Tried) for journal in second.journals):
+        raised = next((fact.failure for each in second.journals for fact in each.of(ScriptRaised)), None)
+        reason = "The script did not reach train when it was run a second time, in order to resume."
+        first.journals[0].add(Missing(Resumed, reason, inconclusive=True, failure=raised))
+        return first
+    for journal, more in zip(first.journals, second.journals, strict=True):
+        journal += [fact for fact in more if not isinstance(fact, ScriptRaised | Exited)]
+    first.stuck = second.stuck
+    return first

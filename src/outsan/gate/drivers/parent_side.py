@@ -1,0 +1,161 @@
+"""One run of a command in a confined child, followed through the facts that its ranks write."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import mkdtemp
+
+from outsan.gate.checks.ranks.facts import Joined, Stuck, Waiting, Working
+from outsan.gate.checks.script.facts import Died, Exited, Finished, ScriptRaised, TimedOut
+from outsan.gate.drivers.child_side import Task
+from outsan.gate.failure import Place
+from outsan.gate.journal import Entered, Journal, Missing
+from outsan.gate.launch import child, whereabouts
+from outsan.gate.launch.launchers import Launch, RankFailed
+from outsan.gate.sandbox import Allowed, Sandbox
+
+# After the gate has finished, the time for the script's `finally` blocks and exit handlers.
+_GRACE_SECONDS = 10
+# A rank takes a second to say that it has stopped waiting.
+_STUCK_SECONDS = 2
+_SILENT_SECONDS = 60
+_LAST_LINES, _LAST_BYTES = 25, 2**14
+
+
+@dataclasses.dataclass(frozen=True)
+class CommandOptions:
+    """How to try a command.
+
+    Attributes:
+        timeout: The most seconds for one run of it.
+        verbose: Whether what it prints goes to stderr at once.
+        on_stage: Told each stage that rank 0 enters, and "" at the end.
+        on_silence: Told the seconds so far and the script's line, for each minute that one stage lasts.
+    """
+
+    rehearse: bool
+    tiny: bool = False
+    seconds: float = 120
+    timeout: float = 1800
+    allowed: Allowed = Allowed()  # noqa: RUF009
+    ranks: int | None = None
+    show: int = 0
+    verbose: bool = False
+    on_stage: Callable[[str], object] = lambda stage: None
+    on_silence: Callable[[float, Place], object] = lambda seconds, place: None
+
+
+class Process:
+    """Runs the command to its end.
+
+    Attributes:
+        journals: For each rank, the facts that it wrote, and how it ended.
+        sandbox: What confined it.
+        stuck: What the ranks waited in, if they had to be ended for that.
+        output: The last lines that it printed, unless they have been shown.
+    """
+
+    def __init__(self, command: list[str], task: Task, options: CommandOptions) -> None:
+        self._task, self._file, self._options = task, task.journal, options
+        self._journals = defaultdict[int, Journal](Journal)
+        self._waits: dict[int, Waiting | None] = {}
+        self._start = self._heard = time.monotonic()
+        # When each limit is reached, by its length and the option that sets it.
+        self._limits = {(options.timeout, "--timeout"): self._start + options.timeout}
+        self._grace_ends = self._stuck_since = float("inf")
+        self._timed_out: tuple[float, str, Place] | None = None
+        self.stuck: Stuck | None = None
+        self.sandbox = Sandbox(Path(mkdtemp(dir=task.folder)), options.allowed)
+        with Path(task.folder, f"{task.mode}.output").open("a+b") as output:
+            self._ending = child.run(
+                command,
+                self.sandbox,
+                setup="outsan.gate.drivers.child_side:start",
+                argument=json.dumps(dataclasses.asdict(task)),
+                output=sys.__stderr__ if options.verbose else output,
+                watch=lambda: self._read() or self._is_late() or self._is_stuck(),
+            )
+            output.seek(max(output.seek(0, os.SEEK_END) - _LAST_BYTES, 0))
+            self.output = "\n".join(output.read().decode(errors="replace").splitlines()[-_LAST_LINES:])
+        self._read()
+        options.on_stage("")
+        self.journals = [self._journals[rank] for rank in range(self._ranks)]
+        failed = self._journals[0].of(RankFailed)
+        for rank, journal in enumerate(self.journals):
+            if not failed:
+                self._conclude(journal, self._ending)
+            elif rank == failed[0].rank:
+                self._conclude(journal, child.Ending(failed[0].status))
+
+    @property
+    def _ranks(self) -> int:
+        return max((launch.ranks for launch in self._journals[0].of(Launch)), default=1)
+
+    def _read(self) -> bool:
+        """Take in the new facts, and return whether the time for exit handlers is up."""
+        for rank, fact in self._file.read():
+            if isinstance(fact, Waiting | Working):
+                if not getattr(self._waits.get(rank), "for_good", False):
+                    self._waits[rank] = fact if isinstance(fact, Waiting) else None
+                continue
+            self._journals[rank].add(fact)
+            if isinstance(fact, Entered) and rank == 0:
+                self._options.on_stage(fact.stage)
+                self._heard = time.monotonic()
+            if isinstance(fact, Finished):
+                self._grace_ends = min(self._grace_ends, time.monotonic() + _GRACE_SECONDS)
+            elif isinstance(fact, Entered) and fact.stage == "script" and self._task.mode == "rehearse":
+                seconds = self._task.seconds
+                self._limits.setdefault((seconds, "--seconds"), time.monotonic() + seconds)
+        return time.monotonic() > self._grace_ends
+
+    def _is_late(self) -> bool:
+        now = time.monotonic()
+        for (seconds, option), end in self._limits.items():
+            if now > end:
+                self._timed_out = seconds, option, whereabouts.ask(self._task.stacks)
+                return True
+        if now > self._heard + _SILENT_SECONDS:
+            self._options.on_silence(now - self._start, whereabouts.ask(self._task.stacks))
+            self._heard = now
+        return False
+
+    def _is_stuck(self) -> bool:
+        """Whether some ranks wait, and every other one has ended."""
+        waits = [self._waits.get(rank) for rank in range(self._ranks if self._waits else 0)]
+        if not any(waits) or not all(each or self._has_ended(rank) for rank, each in enumerate(waits)):
+            self._stuck_since = float("inf")
+            return False
+        self._stuck_since = min(self._stuck_since, time.monotonic())
+        if time.monotonic() > self._stuck_since + _STUCK_SECONDS:
+            self.stuck = Stuck(waits)
+        return self.stuck is not None
+
+    def _has_ended(self, rank: int) -> bool:
+        try:
+            for joined in self._journals[rank].of(Joined)[-1:]:
+                os.kill(joined.process, 0)
+        except ProcessLookupError:
+            return True
+        return False
+
+    def _conclude(self, journal: Journal, ending: child.Ending) -> None:
+        stage = ["start", *(fact.stage for fact in journal.of(Entered))][-1]
+        if journal.of(Finished):  # What the script does on its way out is not part of the run.
+            journal[:] = [fact for fact in journal if not isinstance(fact, ScriptRaised)]
+        elif self._timed_out:
+            seconds, option, place = self._timed_out
+            journal.add(TimedOut(seconds, option, stage, place))
+        elif ending.stopped:
+            journal.add(Missing(ScriptRaised, "the ranks were stopped"))
+        elif ending.status < 0 or (stage not in ("start", "script") and not journal.of(ScriptRaised)):
+            journal.add(Died(ending.describe(), stage))
+        elif ending.status and not journal.of(ScriptRaised):
+            journal.add(Exited(ending.status))

@@ -1,0 +1,191 @@
+"""The stages of a rehearsal, in order, for each call of a trainer."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outsan.gate.checks.data import bad_rows
+from outsan.gate.checks.evaluation import generation
+from outsan.gate.checks.evaluation.evaluating import Evaluating
+from outsan.gate.checks.evaluation.facts import Evaluation, GenerationFailed, MetricMissing
+from outsan.gate.checks.guarded_run import GuardedRun, WholeSets
+from outsan.gate.checks.remedies import Remedy
+from outsan.gate.checks.saving.facts import Resumed, Uncompared
+from outsan.gate.checks.saving.reloading import Reloading
+from outsan.gate.checks.saving.resuming import StepState, try_patch
+from outsan.gate.checks.saving.saving import Saving
+from outsan.gate.checks.step import callbacks, dry_training
+from outsan.gate.checks.step.facts import Accumulation, Unoptimized, all_frozen
+from outsan.gate.checks.step.short_run import ShortRun
+from outsan.gate.checks.step.updates import Updates
+from outsan.gate.checks.tokens import examining
+from outsan.gate.drivers import dry_stages
+from outsan.gate.jobs import gpu, ranks
+from outsan.gate.jobs.datasets import by_source
+from outsan.gate.jobs.dry_run import uncompiled
+from outsan.gate.jobs.trainer_calls import Call
+from outsan.gate.journal import Journal, Missing
+from outsan.trainer.patch import patch
+
+# Of the time that is left, the rest is kept for confirming a failure on a whole evaluation set.
+_READING_SHARE = 0.75
+
+
+class Handover(NamedTuple):
+    """What the resume needs of the first run. It may go to another process."""
+
+    checkpoint: Path
+    state: StepState | None
+    examples: bad_rows.ScannedData
+    remedies: list[Remedy]
+    optimizer_fails: bool
+
+
+class Rehearsal:
+    """Answers a script's calls with short ones. `folder` is a real one, for what has to outlast them.
+
+    Attributes:
+        handover: Set once a call of `train` has saved a checkpoint that can be resumed from.
+        reloading: That of the latest call of `train`.
+    """
+
+    def __init__(self, journal: Journal, folder: Path, seconds: float, show: int = 0) -> None:
+        self._show = show
+        self._journal, self._folder, self._time = journal, folder, WholeSets(seconds)
+        self._seen: set[tuple[int, str, int]] = set()
+        self._calls = 0
+        self.handover: Handover | None = None
+        self.reloading: Reloading | None = None
+
+    def train(self, call: Call) -> Any:
+        """Try every stage but the resume. Return what `train` does, or None if it fails."""
+        trainer, journal, arguments = call.trainer, self._journal, call.keywords
+        checkpoint = arguments.pop("resume_from_checkpoint", None)
+        self._seen.add((id(trainer), "evaluate", id(trainer.eval_dataset)))
+        with self._guarding(trainer, journal) as run:
+            seen = len(journal)
+            gpu.apply_kernels(trainer)
+            examples = self._scan(
+                trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset
+            )
+            examples.repair(trainer)
+            self.reloading = reloading = Reloading(run)
+            self._dry(trainer, partial(self._check, call, examples.read))
+
+            short, saving, evaluating = ShortRun(run), Saving(run), Evaluating(run)
+            updates = Updates(run, short, reloading.before_training)
+            result = short.train(partial(call.method, **arguments), checkpoint)
+            if result is None and not run.may_retry:
+                return None
+            with journal.recording(Unoptimized):
+                updates.record()
+            if trainer.eval_dataset is not None and not evaluating.done:
+                trainer.evaluate(ignore_keys=arguments.get("ignore_keys_for_eval"))
+            reloading.final_save(trainer, updates.learning, saving.save_final_model())
+
+            if trainer.state.best_metric is not None and not journal.of(MetricMissing):
+                journal.tried("best-model")
+            if trainer.args.save_strategy != "no" and not trainer.args.save_only_model and not self.handover:
+                if all_frozen(journal[seen:]):
+                    journal.add(Missing(Resumed, "every weight is frozen"))
+                elif saved := saving.checkpoints.get(short.checkpoint_step):
+                    self.handover = Handover(
+                        saved, short.state, examples, run.remedies, short.optimizer_fails
+                    )
+                else:
+                    journal.add(Missing(Resumed, "no checkpoint was saved"))
+        return result
+
+    def evaluate(self, call: Call) -> Any:
+        """Try a call of `evaluate` or `predict` that is made outside training."""
+        with self._guarding(call.trainer, self._journal) as run:
+            if (key := (id(call.trainer), call.name, id(call.dataset))) not in self._seen:
+                self._seen.add(key)
+                self._scan(call.trainer, dataset=call.dataset)
+                self._dry(
+                    call.trainer,
+                    partial(dry_stages.evaluate, call.trainer, self._request(call), self._journal),
+                )
+            callbacks.guard(run)
+            return Evaluating(run).call(call)
+
+    def resume(self, call: Call, handover: Handover, journal: Journal) -> None:
+        """Take the step after the checkpoint again, in a new trainer, and record that in `journal`."""
+        trainer, arguments = call.trainer, call.keywords
+        arguments.pop("resume_from_checkpoint", None)
+        journal.tried("resume")
+        with self._guarding(trainer, journal) as run:
+            handover.examples.repair(trainer)
+            for remedy in handover.remedies:
+                remedy.apply(trainer)
+            short = ShortRun(run, resuming=True)
+            # Their failures are known by now, and must not pass for those of the resume.
+            for guard in (Saving, Evaluating):
+                guard(dataclasses.replace(run, journal=Journal()))
+            if handover.optimizer_fails:
+                short.replace_optimizer()
+            short.train(partial(call.method, **arguments), str(handover.checkpoint))
+        journal.add(try_patch(trainer, handover.checkpoint, handover.state, short.state))
+        if handover.state and short.state:
+            random_data = handover.examples.random or trainer.args.ignore_data_skip
+            journal.add(handover.state.against(short.state, random_data))
+        else:
+            journal.add(Uncompared())
+
+    @contextmanager
+    def _guarding(self, trainer: Any, journal: Journal) -> Iterator[GuardedRun]:
+        self._calls += 1
+        (folder := self._folder / f"call-{self._calls}").mkdir(parents=True, exist_ok=True)
+        run = GuardedRun(trainer, journal, folder, self._time)
+        if trainer.args.torch_compile:
+            journal.note("The model ran without torch.compile.")
+        with run.undo, uncompiled(trainer.model):
+            yield run
+
+    def _scan(self, trainer: Any, **holders: Any) -> bad_rows.ScannedData:
+        with self._reading() as seconds:
+            examine = partial(bad_rows.examine, trainer, by_source(**holders), seconds, self._journal)
+            return ranks.on_main_rank(self._journal, examine)
+
+    @contextmanager
+    def _reading(self) -> Iterator[float]:
+        """Gives the seconds for reading data, and takes those that were used from the time that is left."""
+        start, seconds = time.monotonic(), max(self._time.seconds, 0) * _READING_SHARE
+        yield seconds
+        self._time.seconds -= min(time.monotonic() - start, seconds)
+
+    def _check(self, call: Call, rows: int) -> None:
+        """What `check` does, and the dry runs that are too strict or too slow for it."""
+        trainer, journal, seen = call.trainer, self._journal, len(self._journal)
+        request = None if trainer.eval_dataset is None else self._request(call)
+        training = dry_stages.check_trainer(trainer, request, journal)
+        with journal.during("backward"), journal.recording(Accumulation):
+            dry_training.accumulate(training, journal)
+        with journal.during("backward"), self._reading() as seconds:
+            examining.examine(training, self._show, rows, seconds, journal)
+
+        evaluations = [fact for fact in journal[seen:] if isinstance(fact, Evaluation)]
+        met = [
+            each.incurable for each in evaluations if each.incurable and "generate" in each.incurable.within
+        ]
+        if met or (generation.applies(trainer.model) and not any(each.generates for each in evaluations)):
+            with journal.during("generate"), journal.recording(GenerationFailed):
+                generation.generate(training, next(iter(met), None), journal)
+
+    def _request(self, call: Call) -> Any:
+        loss_only = call.name != "predict" and call.trainer.compute_metrics is None
+        return dataclasses.replace(dry_stages.request_of(call), loss_only=loss_only)
+
+    def _dry(self, trainer: Any, stages: Callable[[], None]) -> None:
+        """Run dry stages, and get past a failure that they saw `patch` end."""
+        seen = len(self._journal)
+        ranks.on_main_rank(self._journal, stages)
+        for fact in self._journal[seen:]:
+            if isinstance(fact, Evaluation) and fact.cured_by_patch:
+                patch(trainer)

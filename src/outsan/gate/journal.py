@@ -1,0 +1,132 @@
+"""The list of facts that stages write and rules read, and the file that carries it out of a script."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from outsan.gate.failure import Failure
+
+Fact = TypeVar("Fact")
+STAGES = (
+    *("data", "forward", "backward", "optimizer", "evaluate"),
+    *("metrics", "generate", "save", "reload", "best-model", "resume", "script", "ranks"),
+)
+
+
+class Skipped(Exception):
+    """A stage cannot run, or a rule cannot judge. The argument says why."""
+
+
+class Inconclusive(Skipped):
+    """outsan itself keeps a check from running, so the job can neither pass nor be blamed."""
+
+    def __init__(self, reason: str, failure: Failure | None = None) -> None:
+        super().__init__(reason)
+        self.failure = failure
+
+    @classmethod
+    def for_crash(cls, error: Exception) -> Inconclusive:
+        failure = Failure.of(error)
+        return cls(failure.excuse or "A check crashed inside outsan.", failure)
+
+
+class Missing(NamedTuple):
+    """The stage that records facts of this kind could not run. If it is `inconclusive`, outsan is why."""
+
+    kind: type
+    reason: str
+    inconclusive: bool = False
+    failure: Failure | None = None
+
+
+class Entered(NamedTuple):
+    """The process is in this stage from now on."""
+
+    stage: str
+
+
+class Tried(NamedTuple):
+    stage: str
+
+
+class Note(NamedTuple):
+    text: str
+
+
+class Journal(list[object]):
+    """Facts in the order in which they were seen. Each also goes to `forward` at once."""
+
+    def __init__(self, forward: Callable[[object], None] = lambda fact: None) -> None:
+        super().__init__()
+        self._forward, self.stage = forward, "start"
+
+    def add(self, fact: Fact) -> Fact:
+        self.append(fact)
+        self._forward(fact)
+        return fact
+
+    def of(self, kind: type[Fact]) -> list[Fact]:
+        return [fact for fact in self if isinstance(fact, kind)]
+
+    def note(self, text: str) -> None:
+        if Note(text) not in self.of(Note):
+            self.add(Note(text))
+
+    def tried(self, *stages: str) -> None:
+        for stage in {*stages} - {fact.stage for fact in self.of(Tried)}:
+            self.add(Tried(stage))
+
+    def enter(self, stage: str) -> None:
+        if stage != self.stage:
+            self.stage = self.add(Entered(stage)).stage
+
+    @contextmanager
+    def during(self, stage: str) -> Iterator[None]:
+        outer = self.stage
+        self.enter(stage)
+        try:
+            yield
+        finally:
+            self.enter(outer)
+
+    def recording(self, *kinds: type) -> ExitStack:
+        """If this context raises, each of `kinds` is recorded as missing. Only `Skipped` is no crash."""
+
+        # From Python 3.12, a generator that swallows an exception leaves a cycle, which holds the tensors.
+        def record(_kind: object, error: BaseException | None, _traceback: object) -> bool:
+            if not isinstance(error, Exception):
+                return False
+            reason = error if isinstance(error, Skipped) else Inconclusive.for_crash(error)
+            failure = reason.failure if isinstance(reason, Inconclusive) else None
+            for kind in kinds:
+                self.add(Missing(kind, str(reason), isinstance(reason, Inconclusive), failure))
+            return True
+
+        stack = ExitStack()
+        stack.push(record)
+        return stack
+
+
+class JournalFile:
+    """Facts from any number of processes. Each is one write, so a process that is killed loses none."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+
+    def write(self, rank: int, fact: object) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            file.write(pickle.dumps((rank, fact), protocol=5))
+
+    def read(self) -> list[tuple[int, object]]:
+        """The facts that were written since the last call, each after the rank that saw it."""
+        found = []
+        with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), self._path.open("rb") as file:
+            file.seek(self._position)
+            while True:
+                found.append(pickle.load(file))
+                self._position = file.tell()
+        return found

@@ -1,0 +1,1 @@
+"""Commands and launchers, the child that runs them, and how it ends."""

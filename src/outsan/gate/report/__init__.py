@@ -1,0 +1,1 @@
+"""Facts in, a report out: the verdict, the findings and the formats."""

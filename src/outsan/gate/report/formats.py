@@ -1,0 +1,139 @@
+"""A report in the forms that CI systems read."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from xml.etree import ElementTree
+
+from outsan.gate.checks.finding import LEGEND, Finding, printable
+from outsan.gate.report.report import (
+    Report,
+    brief,
+    counts,
+    explanation,
+    left_out,
+    not_tried,
+    on_ranks,
+    shown,
+    worth_telling,
+)
+
+
+def junit(report: Report, codes: Sequence[str], fails: Callable[[Finding], bool]) -> str:
+    """JUnit XML with one test case for each of `codes`, and one that has an error for each obstacle."""
+    obstacles = worth_telling(report)
+    suite = ElementTree.Element("testsuite", name="outsan", tests=str(len(codes) + len(obstacles)))
+    ElementTree.SubElement(
+        ElementTree.SubElement(suite, "properties"), "property", name="verdict", value=report.verdict
+    )
+    for obstacle in obstacles:
+        case = ElementTree.SubElement(suite, "testcase", classname="outsan", name="inconclusive")
+        place = [printable(f"In {obstacle.file}:{obstacle.line}")] if obstacle.file else []
+        error = ElementTree.SubElement(case, "error", message=printable(obstacle.message))
+        error.text = "\n".join([*place, *explanation(obstacle)])
+    for code in codes:
+        case = ElementTree.SubElement(suite, "testcase", classname="outsan", name=code)
+        found = [finding for finding in report.findings if finding.code == code]
+        text = "\n\n".join(map(_details, found))
+        if failing := next(filter(fails, found), None):
+            ElementTree.SubElement(case, "failure", message=printable(brief(failing.message))).text = text
+        elif found:
+            ElementTree.SubElement(case, "system-out").text = text
+        elif code in report.skipped:
+            ElementTree.SubElement(case, "skipped", message=printable(report.skipped[code]))
+    if report.examples:
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(shown(report))
+    return junit_document(suite)
+
+
+def junit_document(suite: ElementTree.Element) -> str:
+    """The XML of one suite of test cases, with their totals."""
+    for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f"*/{tag}"))))
+    suites = ElementTree.Element("testsuites")
+    suites.append(suite)
+    ElementTree.indent(suites)
+    document: bytes = ElementTree.tostring(suites, encoding="us-ascii", xml_declaration=True)
+    return document.decode()
+
+
+def github(report: Report) -> str:
+    """Workflow commands, which GitHub shows as annotations on the user's lines."""
+    commands = [
+        command(
+            "error",
+            "\n".join(explanation(o)),
+            title="outsan inconclusive",
+            file=printable(o.file or ""),
+            line=o.line,
+        )
+        for o in worth_telling(report)
+    ]
+    commands += [
+        command(f.severity, _details(f), title=f"outsan {f.code}", file=printable(f.file or ""), line=f.line)
+        for f in report.findings
+    ]
+    commands += [
+        command("notice", printable(brief(reason)), title=f"outsan skipped {code}")
+        for code, reason in report.skipped.items()
+    ]
+    notes = map(inert, left_out(report)[1])
+    return "\n".join([*map(inert, shown(report)), *commands, *notes, counts(report), not_tried(report)])
+
+
+def markdown(title: str, report: Report) -> str:
+    """The summary of a GitHub job."""
+    parts = [f"## {title} {counts(report)}"]
+    for obstacle in worth_telling(report):
+        parts += [
+            "### inconclusive",
+            _as_text(f"in {obstacle.file}:{obstacle.line}") if obstacle.file else "",
+        ]
+        parts += map(_as_text, explanation(obstacle))
+    for each in report.findings:
+        place = [
+            f"at {each.path}" * bool(each.path),
+            on_ranks(each),
+            f"in {each.file}:{each.line}" * bool(each.file),
+        ]
+        parts.append(f"### {each.severity} `{each.code}`")
+        parts += [_as_text(" ".join(filter(None, map(str.strip, place)))), _as_text(brief(each.message))]
+        parts += [fenced(each.example) * bool(each.example), fenced(each.fix, "python")]
+    skipped, notes = left_out(report)
+    if details := "\n".join([*shown(report), *skipped, *notes]):
+        parts.append(f"<details><summary>Notes</summary>\n\n{fenced(details)}\n\n</details>")
+    return "\n\n".join(filter(None, [*parts, not_tried(report)]))
+
+
+def fenced(text: str, language: str = "text") -> str:
+    """A block of Markdown that nothing in `text` can end."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "\n".join([fence + language, *map(printable, text.split("\n")), fence])
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", printable(text).strip())
+
+
+def inert(text: str) -> str:
+    """`text`, such as a traceback, with each line that GitHub would run as a command in quotes."""
+    lines = (printable(line).replace("##[", "## [") for line in text.splitlines())
+    return "\n".join(repr(line) if line.lstrip().startswith("::") else line for line in lines)
+
+
+def _details(finding: Finding) -> str:
+    place = f"{finding.path}{on_ranks(finding)}: ".lstrip() if finding.path or finding.ranks else ""
+    example = [f"Example ({LEGEND}): {finding.example}"] * bool(finding.example)
+    return "\n".join(
+        map(printable, [place + brief(finding.message), *example, "Fix:", *finding.fix.split("\n")])
+    )
+
+
+def command(kind: str, text: str, **properties: object) -> str:
+    def escape(value: object, special: str) -> str:
+        return str(value).translate({ord(char): f"%{ord(char):02X}" for char in special})
+
+    in_text, in_property = "%\r\n", "%\r\n:,"
+    listed = ",".join(f"{key}={escape(value, in_property)}" for key, value in properties.items() if value)
+    return f"::{kind} {listed}::{escape(text, in_text)}"

@@ -1,0 +1,65 @@
+"""Recognising a command that runs Python, and reading the interpreter's options."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[tdw]?", re.IGNORECASE)
+# pip and uv write this when the interpreter's path is too long for a shebang, or holds a space.
+_SHELL_EXEC = re.compile(r"""#!/bin/sh\n'''exec' (.+) "\$0" "\$@"\n""")
+_OWN_FOLDER = re.compile(r'"\$\(dirname -- "\$\(realpath -- "\$0"\)"\)"')
+
+
+def as_python(words: Sequence[str]) -> list[str] | None:
+    """The command as `[interpreter, ...]`, or None if the program at `words[0]` is not Python."""
+    program = words[0]
+    if program == sys.executable or _PYTHON.fullmatch(Path(program).name):
+        return list(words)
+    head = head_of(program)
+    if found := _SHELL_EXEC.match(head):
+        folder = shlex.quote(str(Path(program).resolve().parent))
+        interpreter = shlex.split(_OWN_FOLDER.sub(lambda _: folder, found[1]))
+    else:
+        interpreter = head.partition("\n")[0][2:].split() if head.startswith("#!") else []
+    if interpreter and Path(interpreter[0]).name == "env":
+        interpreter = [word for word in interpreter[1:] if word != "-S"]
+    if interpreter and _PYTHON.fullmatch(Path(interpreter[0]).name):
+        return [shutil.which(interpreter[0]) or interpreter[0], *interpreter[1:], *words]
+    return None
+
+
+def options_end(command: Sequence[str]) -> tuple[int, bool]:
+    """The position after the interpreter's own options, and whether the path of a script is there."""
+    position = 1
+    while position < len(command) and (word := command[position]).startswith("-"):
+        position += 1
+        if word == "-" or re.match(r"-[^-WXcm]*[cm]", word):
+            return position, False
+        if word == "--":
+            break
+        position += bool(re.fullmatch(r"-[^-WX]*[WX]|--check-hash-based-pycs", word))
+    return position, position < len(command)
+
+
+def with_site(command: Sequence[str]) -> list[str]:
+    """The command without -E, -I and -S, under which Python would not import `sitecustomize`."""
+
+    def strip(found: re.Match[str]) -> str:
+        return re.sub("[ES]", "B", found[0]).replace("I", "s")  # -B changes nothing in a confined process.
+
+    end = options_end(command)[0]
+    return [command[0], *(re.sub(r"^-[^-WXcm]*", strip, word) for word in command[1:end]), *command[end:]]
+
+
+def head_of(program: str) -> str:
+    try:
+        with Path(program).open("rb") as file:
+            return os.fsdecode(file.read(4096))
+    except OSError:
+        return ""
