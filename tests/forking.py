@@ -1,24 +1,20 @@
 """Starts confined scripts by forking pytest, which has imported torch and transformers already."""
 
-import _thread
 import atexit
 import gc
 import json
 import multiprocessing
 import os
-import queue
-import runpy
 import signal
 import sys
 import threading
 import traceback
 import warnings
-from pathlib import Path
 
 import torch
 
 from outsan.gate.launch import child, keeper
-from outsan.gate.sandbox import interpreters, sandbox
+from outsan.gate.sandbox import main_module, sandbox
 from tests import ranks
 
 
@@ -27,8 +23,7 @@ def install(monkeypatch):
     start = child._start
 
     def fork(command, variables, folder, line, output):
-        is_plain = interpreters.options_end(command) == (1, True) or command[1:2] == ["-m"]
-        if command[0] != sys.executable or not is_plain:
+        if command[:3] != [sys.executable, "-c", main_module.START]:
             return start(command, variables, folder, line, output)
         sys.stdout.flush()
         sys.stderr.flush()
@@ -39,18 +34,11 @@ def install(monkeypatch):
             os.dup2(line.fileno(), 0)
             for stream in (1, 2) if output else ():
                 os.dup2(output.fileno(), stream)
-            keeper.keep(str(folder), lambda: os._exit(_interpret(command[1:], variables)))
+            keeper.keep(str(folder), lambda: os._exit(_interpret(command[3:], variables)))
         finally:
             os._exit(0)
 
     monkeypatch.setattr(child, "_start", fork)
-
-
-def _read_as_the_interpreter(error):
-    """The code of an exit, which Python reads while none of its functions is running."""
-    codes = queue.SimpleQueue()
-    _thread.start_new_thread(list, (map(codes.put, map(getattr, [error], ["code"])),))
-    return codes.get()
 
 
 def _interpret(words, variables):
@@ -71,21 +59,16 @@ def _interpret(words, variables):
     os.environ.clear()
     os.environ.update(variables)
     sys.path[:0] = variables["PYTHONPATH"].split(os.pathsep)[1:]
-    is_module = words[0] == "-m"
-    sys.argv = ["-m", *words[2:]] if is_module else list(words)
+    sys.argv = ["-c", *words]
     status = 0
     try:
         sandbox.join(json.loads(variables["OUTSAN_SANDBOX"]))
-        sys.path.insert(0, str(Path.cwd() if is_module else Path(words[0]).resolve().parent))
+        sys.path.insert(0, "")
         os.chdir(".")
-        main = sys.modules["__main__"] = type(sys)("__main__")
-        if is_module:
-            runpy._run_module_as_main(words[1])
-        else:
-            main.__file__ = str(Path(words[0]).absolute())
-            exec(compile(Path(words[0]).read_bytes(), main.__file__, "exec"), vars(main))
+        sys.modules["__main__"] = type(sys)("__main__")
+        main_module.run()
     except SystemExit as error:
-        code = _read_as_the_interpreter(error)
+        code = error.code
         status = code if isinstance(code, int) else int(code is not None)
         if not isinstance(code, (int, type(None))):
             print(code, file=sys.stderr)

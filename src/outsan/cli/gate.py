@@ -215,7 +215,7 @@ def _check_twin(name: str, trust_remote_code: bool) -> Report:
 
 def _show_stage(stage: str) -> None:
     if sys.stderr.isatty():  # The next line that is printed takes its place.
-        print(f"\x1b[K{f'outsan: {stage}' * bool(stage)}", end="\r", file=sys.stderr, flush=True)
+        print(f"\x1b[Koutsan: {stage}" if stage else "\x1b[K", end="\r", file=sys.stderr, flush=True)
 
 
 def _show_place(timeout: float, seconds: float, place: Place) -> None:
@@ -243,7 +243,7 @@ def _print(options: argparse.Namespace, report: Report) -> int:
     )
     if report._output:
         print(f"The last lines that the script printed:\n{formats.inert(report._output)}\n", file=sys.stderr)
-    tracebacks = [(each.code, each._traceback) for each in report.findings]
+    tracebacks = [(each.code, each._failure.traceback) for each in report.findings if each._failure]
     for title, text in [*tracebacks, *(("inconclusive", each._traceback) for each in report.obstacles)]:
         if options.verbose and text:
             print(f"\n{title}:\n{formats.inert(text)}", file=sys.stderr)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from outsan.gate.sandbox import excuse
 
@@ -20,6 +20,7 @@ NOWHERE = (None, None)
 
 # By name too, as these are often installed from a checkout.
 _LIBRARIES = {"outsan", "torch", "transformers", "accelerate", "peft", *sys.stdlib_module_names}
+_EVERYWHERE = ("torch", "outsan", "contextlib")
 # The attributes in which an exception collects its whereabouts, on its way out.
 _WITHIN, MODULE = "_outsan_within", "_outsan_module"
 _NO_ATTRIBUTE = re.compile(r"'(\w+)' object has no attribute '(\w+)'")
@@ -35,6 +36,13 @@ _OUTSAN, _STANDARD = Path(__file__).parents[1], Path(os.__file__).parent
 observers: list[Callable[[BaseException], object]] = []
 
 
+class Gist(NamedTuple):
+    """What stays the same when another batch, rank or run meets a fault: its words, and where it arises."""
+
+    words: str
+    origin: Place
+
+
 @dataclass(frozen=True)
 class Failure:
     """An exception, as plain values.
@@ -43,6 +51,7 @@ class Failure:
         kinds: The names of its class and of that class's bases.
         text: Its class and message, on one line.
         place: The innermost line of the user's own code.
+        origin: The innermost line outside torch, whose functions serve everyone, and outside outsan.
         traceback: What Python would have printed.
         within: The names of the functions, among those wrapped by `named`, that it came out of.
         module: The path of the innermost module that was running, in a dry run.
@@ -52,12 +61,13 @@ class Failure:
 
     kinds: frozenset[str]
     text: str
-    place: Place
-    traceback: str
-    within: frozenset[str]
-    module: str | None
-    missing: str | None
-    excuse: str
+    place: Place = NOWHERE
+    origin: Place = NOWHERE
+    traceback: str = ""
+    within: frozenset[str] = frozenset()
+    module: str | None = None
+    missing: str | None = None
+    excuse: str = ""
 
     @classmethod
     def of(cls, error: BaseException) -> Failure:
@@ -65,10 +75,13 @@ class Failure:
             observer(error)
         module, module_class = vars(error).get(MODULE, (None, None))
         lookup = _NO_ATTRIBUTE.match(str(error)) if isinstance(error, AttributeError) else None
+        frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+        places = ((f.f_code.co_filename, line) for f, line in frames if package_of(f) not in _EVERYWHERE)
         return cls(
             kinds=frozenset(base.__name__ for base in type(error).__mro__),
             text=f"{type(error).__name__}: {' '.join(_COLOUR.sub('', str(error)).split())}",
-            place=users_line(reversed(list(traceback.walk_tb(error.__traceback__)))),
+            place=users_line(frames),
+            origin=next(places, NOWHERE),
             traceback="".join(traceback.format_exception(error)),
             within=frozenset(vars(error).get(_WITHIN, ())),
             module=module,
@@ -77,9 +90,8 @@ class Failure:
         )
 
     @property
-    def gist(self) -> str:
-        """The text without its numbers, which is the same when another batch meets the same fault."""
-        return re.sub(r"\d+", "", self.text)
+    def gist(self) -> Gist:
+        return Gist(re.sub(r"\d+", "", self.text), self.origin)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -124,10 +136,13 @@ def relative(path: str) -> str:
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> Place:
     """The first of `frames` that is in no installed library. Remote model code counts as the user's."""
     for frame, line in frames:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _LIBRARIES and is_users(frame.f_code.co_filename):
+        if package_of(frame) not in _LIBRARIES and is_users(frame.f_code.co_filename):
             return str(Path(frame.f_code.co_filename)), line
     return NOWHERE
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def is_users(file: str) -> bool:

@@ -1,11 +1,13 @@
 """Wrapping a library's functions while a script runs, without importing the library first.
 
 A script may set `HF_HOME` or `CUDA_VISIBLE_DEVICES` before its imports, or need them in a certain order.
+A name that the installed version lacks is passed over here. `upstream` lists them all, and reports that.
 """
 
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -29,16 +31,18 @@ def wrapping(module: str, name: str, wrapper: Wrapper) -> Iterator[None]:
 
     `name` is its dotted name in `module`. It is wrapped once something has imported that module.
     """
+
+    def wrap(_: str, imported: ModuleType) -> None:
+        with suppress(AttributeError):
+            _wrap(imported, name, wrapper, undo)
+
     with Overrides() as undo:
-        after_import({module}, lambda _, imported: _wrap(imported, name, wrapper, undo), undo)
+        after_import({module}, wrap, undo)
         yield
 
 
 def wrap_everywhere(table: Table, undo: Overrides) -> None:
-    """Like `wrapping` for many names, until `undo` is done, and also where `from ... import` has copied them.
-
-    A name that the installed version lacks is passed over.
-    """
+    """Like `wrapping` for many names, until `undo` is done, also where `from ... import` has copied them."""
     swaps: list[tuple[object, object]] = []
     started = False
 
@@ -66,6 +70,17 @@ def after_import(modules: set[str], action: Callable[[str, ModuleType], object],
         finder = _AfterImport(waiting, action)
         sys.meta_path.insert(0, finder)
         undo.on_exit(partial(sys.meta_path.remove, finder))
+
+
+def variables(**values: str) -> Overrides:
+    """A context in which these environment variables are set."""
+    undo = Overrides()
+    for name in values:
+        if name in os.environ:
+            undo.on_exit(partial(os.environ.update, {name: os.environ[name]}))
+        undo.on_exit(partial(os.environ.pop, name, None))
+    os.environ.update(values)
+    return undo
 
 
 def set_until(undo: Overrides, owner: object, name: str, value: object) -> None:

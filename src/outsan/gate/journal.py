@@ -21,6 +21,10 @@ class Skipped(Exception):
     """A stage cannot run, or a rule cannot judge. The argument says why."""
 
 
+class Sharded(Skipped):
+    """A stage needs the whole model, which one process would have."""
+
+
 class Inconclusive(Skipped):
     """outsan itself keeps a check from running, so the job can neither pass nor be blamed."""
 
@@ -35,11 +39,11 @@ class Inconclusive(Skipped):
 
 
 class Missing(NamedTuple):
-    """The stage that records facts of this kind could not run. If it is `inconclusive`, outsan is why."""
+    """The stage that records facts of this kind could not run. `cause` is the class of what it raised."""
 
     kind: type
     reason: str
-    inconclusive: bool = False
+    cause: type[Skipped] = Skipped
     failure: Failure | None = None
 
 
@@ -103,7 +107,7 @@ class Journal(list[object]):
             reason = error if isinstance(error, Skipped) else Inconclusive.for_crash(error)
             failure = reason.failure if isinstance(reason, Inconclusive) else None
             for kind in kinds:
-                self.add(Missing(kind, str(reason), isinstance(reason, Inconclusive), failure))
+                self.add(Missing(kind, str(reason), type(reason), failure))
             return True
 
         stack = ExitStack()

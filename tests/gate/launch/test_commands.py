@@ -5,7 +5,8 @@ import pytest
 
 from outsan import OutsanError
 from outsan.gate.launch import commands
-from outsan.gate.sandbox import interpreters
+from outsan.gate.sandbox.interpreters import confined
+from outsan.gate.sandbox.main_module import START
 
 pytestmark = pytest.mark.newest
 
@@ -71,5 +72,5 @@ def test_bad_commands(install, words, message):
 
 
 def test_only_the_interpreters_own_options_are_changed():
-    assert interpreters.with_site(["python", "-IS", "-WE", "x.py", "-I"])[1:] == ["-sB", "-WE", "x.py", "-I"]
-    assert interpreters.with_site(["python", "-EmSITE", "-I"]) == ["python", "-BmSITE", "-I"]
+    assert confined(["python", "-IS", "-WE", "x.py", "-I"])[1:] == ["-sB", "-WE", "-c", START, "x.py", "-I"]
+    assert confined(["python", "-EmSITE", "-I"])[1:] == ["-BB", "-c", START, "-m", "SITE", "-I"]

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from outsan.gate.failure import Failure
+
 Severity = Literal["error", "warning"]
 _OPEN, _CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 LEGEND = f"{_OPEN}these tokens{_CLOSE} count in the loss"
@@ -37,9 +39,7 @@ class Finding:
     line: int | None = None
     ranks: tuple[int, ...] = ()
     example: str = ""
-    _traceback: str = field(default="", repr=False, compare=False)
-    # For a failure, a text that is the same in another run that meets it.
-    _cause: str = field(default="", repr=False, compare=False)
+    _failure: Failure | None = field(default=None, repr=False, compare=False)  # The one that it reports.
 
 
 def printable(text: str) -> str:

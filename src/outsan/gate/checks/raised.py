@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from outsan.gate.checks.data.facts import BadRows
 from outsan.gate.checks.evaluation.facts import Evaluation
@@ -12,18 +12,24 @@ from outsan.gate.checks.step.facts import Training
 from outsan.gate.failure import Failure
 from outsan.gate.journal import Journal
 
+Part = Literal[
+    "step", "train", "optimizer", "optimizer step", "callback", "evaluate", "predict", "metrics",
+    "checkpoint", "final save", "unasked save", "best model", "resume", "given checkpoint",
+    "resumed callback",
+]  # fmt: skip
+
 
 class Raised(NamedTuple):
-    """A part of the short run, or the script, raised.
+    """A part of the short run raised.
 
     Attributes:
-        part: The kind of part, such as `callback`. Each rule names those that it judges.
+        part: Each rule names those that it judges.
         path: Which one of its kind, or what in it is at fault.
         cure: A fix that was seen to end the failure.
         confirmed: False if the shortening may be the cause, and there was no time to find out.
     """
 
-    part: str
+    part: Part
     failure: Failure
     path: str = ""
     cure: str = ""
@@ -42,7 +48,7 @@ def met_earlier(journal: Journal, failure: Failure) -> bool:
     return failure.gist in {each.gist for each in failures}
 
 
-def raised_in(journal: Journal, *parts: str) -> bool:
+def raised_in(journal: Journal, *parts: Part) -> bool:
     """Whether one of these parts of the short run has failed."""
     return any(each.part in parts for each in journal.of(Raised))
 

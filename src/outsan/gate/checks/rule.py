@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from outsan.gate.checks.finding import Finding, Severity
-from outsan.gate.checks.raised import Raised, met_earlier
+from outsan.gate.checks.raised import Part, Raised, met_earlier
 from outsan.gate.failure import NOWHERE, Failure, Place
 from outsan.gate.journal import Inconclusive, Journal, Missing, Skipped
 
@@ -30,13 +30,13 @@ class Rule(NamedTuple):
     """
 
     code: str
-    subjects: tuple[type | str, ...]
+    subjects: tuple[type | Part, ...]
     stage: str
     find: Find
 
     def apply(self, fact: object, journal: Journal) -> Iterator[Finding]:
         if isinstance(fact, Missing) and fact.kind in self.subjects:
-            if fact.inconclusive:
+            if issubclass(fact.cause, Inconclusive):
                 raise Inconclusive(fact.reason, fact.failure)
             others = tuple(kind for kind in self.subjects if isinstance(kind, type) and kind is not fact.kind)
             if not any(isinstance(each, others) for each in journal):
@@ -48,7 +48,7 @@ class Rule(NamedTuple):
             yield from (dataclasses.replace(finding, code=self.code) for finding in self.find(fact, journal))
 
 
-def rule(code: str, *subjects: type | str, stage: str = "") -> Callable[[Find], Rule]:
+def rule(code: str, *subjects: type | Part, stage: str = "") -> Callable[[Find], Rule]:
     return lambda find: Rule(code, subjects, stage, find)
 
 
@@ -67,8 +67,9 @@ def failed(
     file, line = failure.place
     if failure.excuse:
         raise Inconclusive(failure.excuse, failure)
-    finding = Finding("", severity, path, f"{what}: {failure.text}", fix or BY_HAND, file, line)
-    return dataclasses.replace(finding, _traceback=failure.traceback, _cause=failure.gist)
+    return Finding(
+        "", severity, path, f"{what}: {failure.text}", fix or BY_HAND, file, line, _failure=failure
+    )
 
 
 def in_doubt(finding: Finding, reason: str) -> Finding:

@@ -18,10 +18,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from outsan.gate import sandbox
+from outsan.gate import sandbox, upstream
 from outsan.gate.checks.ranks import configs, waiting
 from outsan.gate.checks.saving.facts import Resumable
-from outsan.gate.checks.script.facts import Crashed, Exited, Finished, OwnLoop, ScriptRaised
+from outsan.gate.checks.script.facts import Called, Crashed, Exited, Finished, OwnLoop, ScriptRaised
 from outsan.gate.checks.tokens import given_rows
 from outsan.gate.drivers import dry_stages
 from outsan.gate.failure import Failure, users_line
@@ -140,6 +140,9 @@ class _Gate:
         if self._journal.of(Finished):  # The script has caught the exit.
             raise SystemExit(0)
         dry_stages.announce(call, self._journal)
+        if len(self._journal.of(Called)) == 1:
+            for name in upstream.missing():
+                self._journal.add(name)
         if call.name == "predict":
             frames = traceback.walk_stack(None)
             self.predictions.append([(f.f_code.co_filename, f.f_code.co_name, line) for f, line in frames])

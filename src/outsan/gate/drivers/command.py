@@ -9,7 +9,7 @@ from outsan.gate.checks.saving.facts import Resumable, Resumed
 from outsan.gate.checks.script.facts import Died, Exited, ScriptRaised, TimedOut
 from outsan.gate.drivers.child_side import Task
 from outsan.gate.drivers.parent_side import CommandOptions, Process
-from outsan.gate.journal import Journal, Missing, Tried
+from outsan.gate.journal import Inconclusive, Journal, Missing, Tried
 from outsan.gate.launch import launchers
 from outsan.gate.report import merging, verdict
 from outsan.gate.report.judging import judge
@@ -56,7 +56,7 @@ def _run(command: list[str], options: CommandOptions) -> Process:
     if not all(Tried("resume") in journal.of(Tried) for journal in second.journals):
         raised = next((fact.failure for each in second.journals for fact in each.of(ScriptRaised)), None)
         reason = "The script did not reach train when it was run a second time, in order to resume."
-        first.journals[0].add(Missing(Resumed, reason, inconclusive=True, failure=raised))
+        first.journals[0].add(Missing(Resumed, reason, Inconclusive, raised))
         return first
     for journal, more in zip(first.journals, second.journals, strict=True):
         journal += [fact for fact in more if not isinstance(fact, ScriptRaised | Exited)]

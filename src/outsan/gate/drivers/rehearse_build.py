@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from outsan.errors import OutsanTypeError, OutsanValueError
+from outsan.gate import upstream
 from outsan.gate.checks.script.facts import Crashed
 from outsan.gate.checks.tokens import given_rows
 from outsan.gate.drivers.check import qualified
@@ -106,7 +107,7 @@ def rehearse(
                 use_new_trainer(lambda call: rehearsal.resume(call, handover, journal))
 
         sandbox.call_guarded(run_stages)
-        journal.add(sandbox.record())
+        journal.extend([sandbox.record(), *upstream.missing()])
     return verdict.unless_the_job_ran(judge(journal), [journal], rehearsed=True, script=False)
 
 

@@ -86,7 +86,7 @@ def run(
 
         def start() -> Callable[[], int]:
             variables = sandbox.environment(given, setup, argument)
-            return _start(interpreters.with_site(command), variables, sandbox.folder, theirs, output)
+            return _start(interpreters.confined(command), variables, sandbox.folder, theirs, output)
 
         with theirs:
             wait = sandbox.start_guarded(start, given, [output.fileno()] if output else [1, 2])

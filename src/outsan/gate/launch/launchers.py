@@ -114,7 +114,8 @@ class _Launcher:
         if launch.ranks > 1 or asked > 1:
             some = f"{launch.ranks} ranks" if launch.ranks > 1 else "One process"
             where = "on the CPU" if launch.on_cpu else "on this machine's GPUs"
-            self._note(f"{some} ran {where}{f', in place of {asked}' * (asked not in (0, launch.ranks))}.")
+            instead = "" if asked in (0, launch.ranks) else f", in place of {asked}"
+            self._note(f"{some} ran {where}{instead}.")
         _set_environment(launch)
         config = dataclasses.replace(
             config, **_LOCAL, nproc_per_node=launch.ranks, rdzv_configs={"is_host": True}
@@ -165,12 +166,12 @@ class _Launcher:
         from torch.distributed.run import main
 
         args = parse_args(words)
-        python = [] if args.no_python else [sys.executable, "-u", *["-m"] * args.module]
+        python = [] if args.no_python else [sys.executable, "-um" if args.module else "-u"]
         nodes = args.num_nodes if Path(args.hostfile).exists() else 1
         self._asked = max(args.num_gpus, 0) * max(nodes, 0)  # Each is -1 unless it is given.
         if slots := re.fullmatch(r"[^@:]+:([\d,]+)", args.include):  # The other GPUs may be someone else's.
             os.environ["CUDA_VISIBLE_DEVICES"], self._asked = slots[1], len(slots[1].split(","))
-        rank = ["--local_rank=${local_rank}"] * (not args.no_local_rank)
+        rank = [] if args.no_local_rank else ["--local_rank=${local_rank}"]
         main([*_TORCHRUN, *python, args.user_script, *rank, *args.user_args])
 
 

@@ -12,9 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
-from outsan.gate.hooks import AddNote, wrapping
+from outsan.gate.hooks import AddNote, variables, wrapping
 
 _ENVIRONMENT = {
     "ACCELERATE_USE_CPU": "true",
@@ -56,7 +55,7 @@ def sharding_on_cpu(note: AddNote = lambda text: None, asked: int = 0) -> Iterat
         ("deepspeed.accelerator.cpu_accelerator", "CPU_Accelerator.is_fp16_supported", lambda *_: True),
     ]
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _ENVIRONMENT))
+        stack.enter_context(variables(**_ENVIRONMENT))
         stack.enter_context(on_fewer_ranks(note, asked))
         if not importlib.util.find_spec("deepspeed"):
             missing = without_sharding(
@@ -96,7 +95,7 @@ def without_ddp() -> AbstractContextManager[None]:
     """Within this context, accelerate takes a launcher's only rank for a process by itself."""
 
     def initialise(original: Any, /, *args: Any, **kwargs: Any) -> None:
-        with mock.patch.dict(os.environ, LOCAL_RANK="-1"):
+        with variables(LOCAL_RANK="-1"):
             original(*args, **kwargs)
 
     return wrapping("accelerate.state", "PartialState.__init__", initialise)
@@ -136,7 +135,7 @@ def _accept_plugins(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any
     if state._shared_state or not (fsdp or deepspeed) or PartialState(cpu=True).backend is None:
         return original(state, *args, **kwargs)
     PartialState().distributed_type = DistributedType.DEEPSPEED if deepspeed else DistributedType.MULTI_GPU
-    with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="false"):
+    with variables(ACCELERATE_USE_CPU="false"):
         return original(state, *args, **kwargs | {"cpu": False})
 
 

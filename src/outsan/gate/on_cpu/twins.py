@@ -12,9 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from outsan.gate.hooks import AddNote, wrapping
+from outsan.gate.hooks import AddNote, variables, wrapping
 from outsan.gate.on_cpu import no_gpu
 from outsan.gate.on_cpu.replaced import AddFact, Replaced
 
@@ -32,7 +31,7 @@ def tiny_twins(note: AddNote, record: AddFact = lambda fact: None) -> Iterator[N
     """
     with (
         # A twin's logits are as large as the real ones, and faulting in their pages takes a third of a step.
-        mock.patch.dict(os.environ, THP_MEM_ALLOC_ENABLE=os.environ.get("THP_MEM_ALLOC_ENABLE", "1")),
+        variables(THP_MEM_ALLOC_ENABLE=os.environ.get("THP_MEM_ALLOC_ENABLE", "1")),
         no_gpu.on_cpu(note, record, partial(_load_model, note, record)),
         wrapping("peft.peft_model", "PeftModel.from_pretrained", partial(_load_adapter, note, record)),
         wrapping("peft.peft_model", "PeftModel.save_pretrained", partial(_save, note)),

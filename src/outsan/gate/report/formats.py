@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from outsan.gate.checks.finding import LEGEND, Finding, printable
 from outsan.gate.report.report import (
     Report,
+    at_path,
     brief,
     counts,
     explanation,
@@ -92,14 +93,9 @@ def markdown(title: str, report: Report) -> str:
         ]
         parts += map(_as_text, explanation(obstacle))
     for each in report.findings:
-        place = [
-            f"at {each.path}" * bool(each.path),
-            on_ranks(each),
-            f"in {each.file}:{each.line}" * bool(each.file),
-        ]
-        parts.append(f"### {each.severity} `{each.code}`")
-        parts += [_as_text(" ".join(filter(None, map(str.strip, place)))), _as_text(brief(each.message))]
-        parts += [fenced(each.example) * bool(each.example), fenced(each.fix, "python")]
+        place = f"{at_path(each)}{on_ranks(each)}" + (f" in {each.file}:{each.line}" if each.file else "")
+        parts += [f"### {each.severity} `{each.code}`", _as_text(place), _as_text(brief(each.message))]
+        parts += [fenced(each.example) if each.example else "", fenced(each.fix, "python")]
     skipped, notes = left_out(report)
     if details := "\n".join([*shown(report), *skipped, *notes]):
         parts.append(f"<details><summary>Notes</summary>\n\n{fenced(details)}\n\n</details>")
@@ -124,7 +120,7 @@ def inert(text: str) -> str:
 
 def _details(finding: Finding) -> str:
     place = f"{finding.path}{on_ranks(finding)}: ".lstrip() if finding.path or finding.ranks else ""
-    example = [f"Example ({LEGEND}): {finding.example}"] * bool(finding.example)
+    example = [f"Example ({LEGEND}): {finding.example}"] if finding.example else []
     return "\n".join(
         map(printable, [place + brief(finding.message), *example, "Fix:", *finding.fix.split("\n")])
     )

@@ -17,6 +17,7 @@ from outsan.gate.journal import STAGES, Inconclusive, Journal, Note, Skipped, Tr
 from outsan.gate.report import verdict
 from outsan.gate.report.report import Obstacle, Report
 from outsan.gate.sandbox import Withheld
+from outsan.gate.upstream import UpstreamName
 
 _LISTED, _LISTED_FILES = 20, 5
 
@@ -52,14 +53,13 @@ def judge(journal: Journal) -> Report:
     unfinished = skipped.keys() - {finding.code for finding in ordered}
     trees = (rules.marked_tree(evaluation, ordered) for evaluation in journal.of(Evaluation))
     tried, overwrites = {fact.stage for fact in journal.of(Tried)}, _overwrites(journal)
+    notes = [*(note.text for note in journal.of(Note)), *map(verdict.lacks, journal.of(UpstreamName))]
     return Report(
         tuple(ordered),
         {code: skipped[code] for code in CODES if code in unfinished},
         next(filter(None, trees), ""),
         tried=tuple(stage for stage in STAGES if stage in tried),
-        notes=tuple(
-            dict.fromkeys([*(note.text for note in journal.of(Note)), *_confined(journal, overwrites)])
-        ),
+        notes=tuple(dict.fromkeys([*notes, *_confined(journal, overwrites)])),
         overwrites=overwrites,
         examples=tuple(fact.text for fact in journal.of(Shown)),
         obstacles=verdict.merged(obstacles),

@@ -162,7 +162,11 @@ def not_tried(report: Report) -> str:
 def on_ranks(finding: Finding) -> str:
     """Such as " on ranks 0, 1"."""
     ranks = finding.ranks
-    return f" on rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}" * bool(ranks)
+    return f" on {'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}" if ranks else ""
+
+
+def at_path(finding: Finding) -> str:
+    return f" at {finding.path}" if finding.path else ""
 
 
 def shown(report: Report) -> list[str]:
@@ -185,12 +189,10 @@ def _obstacle_paragraph(obstacle: Obstacle, whole: bool) -> str:
 
 
 def _paragraph(finding: Finding, whole: bool) -> str:
-    lines = [
-        f"{finding.severity} {finding.code}" + f" at {finding.path}" * bool(finding.path) + on_ranks(finding)
-    ]
+    lines = [f"{finding.severity} {finding.code}{at_path(finding)}{on_ranks(finding)}"]
     if finding.file:
         lines.append(f"  In {finding.file}:{finding.line}")
-    example = [f"  Example ({LEGEND}):", f"    | {finding.example}"] * bool(finding.example)
+    example = [f"  Example ({LEGEND}):", f"    | {finding.example}"] if finding.example else []
     message = finding.message if whole else brief(finding.message)
     lines += [f"  {message}", *example, "  Fix:", *textwrap.indent(finding.fix, "    ").split("\n")]
     return "\n".join(map(printable, lines))

@@ -9,6 +9,7 @@ from outsan.gate.checks.script.facts import Called, Crashed, Exited, OwnLoop, Sc
 from outsan.gate.failure import NOWHERE, Failure
 from outsan.gate.journal import Journal
 from outsan.gate.report.report import Obstacle, Report
+from outsan.gate.upstream import UpstreamName
 
 
 def stopped_by(failure: Failure, message: str) -> Obstacle:
@@ -22,6 +23,9 @@ def of_the_run(journal: Journal) -> Iterator[Obstacle]:
     """What has stopped the stages as a whole."""
     for crashed in journal.of(Crashed):
         yield stopped_by(crashed.failure, crashed.failure.excuse or "A check crashed inside outsan.")
+    for name in journal.of(UpstreamName):
+        if name.codes:
+            yield Obstacle(f"{lacks(name)} Upgrade outsan.", codes=name.codes)
     for loop in journal.of(OwnLoop):
         message = (
             f"The script was stopped after {loop.steps} optimizer steps outside a transformers Trainer. "
@@ -35,6 +39,10 @@ def of_the_run(journal: Journal) -> Iterator[Obstacle]:
                 f"After {late.seconds:g} seconds the script {doing}. To wait longer, raise {late.option}"
             )
             yield Obstacle(message, "", *late.place)
+
+
+def lacks(name: UpstreamName) -> str:
+    return f"This version of {name.module} has no {name.name}, which outsan uses."
 
 
 def merged(obstacles: Iterable[Obstacle]) -> tuple[Obstacle, ...]:

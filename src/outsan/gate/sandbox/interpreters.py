@@ -10,6 +10,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from outsan.gate.sandbox import main_module
+
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[tdw]?", re.IGNORECASE)
 # pip and uv write this when the interpreter's path is too long for a shebang, or holds a space.
 _SHELL_EXEC = re.compile(r"""#!/bin/sh\n'''exec' (.+) "\$0" "\$@"\n""")
@@ -47,14 +49,25 @@ def options_end(command: Sequence[str]) -> tuple[int, bool]:
     return position, position < len(command)
 
 
-def with_site(command: Sequence[str]) -> list[str]:
-    """The command without -E, -I and -S, under which Python would not import `sitecustomize`."""
+def confined(command: Sequence[str]) -> list[str]:
+    """The command, run through `main_module`, and without -E, -I and -S, which skip `sitecustomize`."""
 
     def strip(found: re.Match[str]) -> str:
         return re.sub("[ES]", "B", found[0]).replace("I", "s")  # -B changes nothing in a confined process.
 
-    end = options_end(command)[0]
-    return [command[0], *(re.sub(r"^-[^-WXcm]*", strip, word) for word in command[1:end]), *command[end:]]
+    end, is_script = options_end(command)
+    options, rest = [re.sub(r"^-[^-WXcm]*", strip, word) for word in command[1:end]], list(command[end:])
+    if options and (found := re.fullmatch(r"-([^-WXcm]*)m(.*)", options[-1])):  # Such as -m, -um or -mname.
+        options[-1], rest = f"-B{found[1]}", ["-m", *filter(None, [found[2]]), *rest]
+    elif not is_script:
+        return [command[0], *options, *rest]
+    return [
+        command[0],
+        *(each for each in options if each not in ("--", "-B")),
+        "-c",
+        main_module.START,
+        *rest,
+    ]
 
 
 def head_of(program: str) -> str:

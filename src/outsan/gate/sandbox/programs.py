@@ -113,12 +113,7 @@ class Programs:
         if program is None:
             return _Start([overlay.spare_path()], folder, given)
         if command := interpreters.as_python([program, *words[1:]]):
-            end, is_script = interpreters.options_end(command := interpreters.with_site(command))
-            if is_script and (script := here / command[end]).is_file():
-                found = overlay.find(script)
-                if found.source != found.path or folder == upper:  # Python opens its script natively.
-                    command[end] = str(found.source)
-            return _Start(command, folder, self._variables(given))
+            return _Start(interpreters.confined(command), folder, self._variables(given))
 
         name, on_disk = Path(program).name, str(overlay.find(program, follow=False).source)
         if library in _LIBRARIES and _TOOLS.fullmatch(name):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from outsan.errors import OutsanError
+from outsan.gate import hooks
 from outsan.gate.hooks import Wrapper, wrap_everywhere
 from outsan.gate.sandbox import audit, bytecode, excuses, hub, kernel, landlock, open_files
 from outsan.gate.sandbox.allowed import Allowed
@@ -198,11 +199,7 @@ class Sandbox:
         }
 
     def _confine(self, undo: Overrides, overlay: Overlay) -> None:
-        for name, value in self._redirections().items():
-            if name in os.environ:
-                undo.on_exit(partial(os.environ.update, {name: os.environ[name]}))
-            undo.on_exit(partial(os.environ.pop, name, None))
-            os.environ[name] = value
+        undo.on_exit(hooks.variables(**self._redirections()).undo)
         undo.set(tempfile, tempdir=os.environ["TMPDIR"])
         undo.set(sys, dont_write_bytecode=True)
 
@@ -228,7 +225,7 @@ class Sandbox:
         wrap_everywhere(table, undo)
         rebind_captured(undo)
 
-        starts = [f"cpython.run_{what}" for what in ("file", "module", "command", "stdin")]
+        starts = [f"cpython.run_{what}" for what in ("command", "stdin")]
         # Not earlier: after sitecustomize, Python works out `sys.path[0]` from the real working folder.
         audit.watch({**audit.file_checks(overlay), **dict.fromkeys(starts, lambda *_: os.chdir("."))}, undo)
         _current.append((self, overlay))

@@ -225,7 +225,9 @@ def marked_tree(evaluation: Evaluation, findings: Iterable[Finding]) -> str:
     for finding in findings:
         if finding.code in (each.code for each in _OF_OUTPUTS) and finding.path:
             marks.get(finding.path, []).append(finding.code)
-    lines = (line + f"  <-- {', '.join(marks[path])}" * bool(marks[path]) for path, line in evaluation.tree)
+    lines = (
+        line + (f"  <-- {', '.join(marks[path])}" if marks[path] else "") for path, line in evaluation.tree
+    )
     return "\n".join(lines) if any(marks.values()) else ""
 
 

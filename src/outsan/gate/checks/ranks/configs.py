@@ -91,7 +91,8 @@ def _named(error: Exception, texts: dict[str, str]) -> tuple[str, int, str] | No
         for _, line, key, value in _entries(text):
             # Only a key with a value of its own: "zero_optimization.stage" names the second.
             words = [key, key.removeprefix("fsdp_")] if value else []
-            words += [value] * (len(value) > 3 and value.lower() not in ("true", "false", "auto", "null"))
+            if len(value) > 3 and value.lower() not in ("true", "false", "auto", "null"):
+                words.append(value)
             for order, word in enumerate(words):
                 if found := re.search(rf"(?<![\w-]){re.escape(word.lower())}(?![\w-])", message):
                     is_value = order == len(words) - 1 and word == value

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from outsan.gate.checks.finding import Finding
 from outsan.gate.failure import Failure, Place
+from outsan.gate.journal import Journal
 
 
 class BadConfig(NamedTuple):
@@ -51,14 +53,17 @@ class Replica(NamedTuple):
     samples: dict[str, list[float]]
 
 
-class Replicas(NamedTuple):
-    """The weights of rank 0 before a step, and those of each rank after it."""
+class Ranks(NamedTuple):
+    """What all the ranks have shown.
 
-    before: Replica
-    after: tuple[Replica, ...]
+    Attributes:
+        journals: The facts of each.
+        findings: What the rules have found in those, each once, with the ranks that have it.
+        stuck: What the ranks waited in, if they had to be ended for that.
+        alone: What the rules have found when the script was run again in one process, if it was.
+    """
 
-
-class OnlyOnRanks(NamedTuple):
-    """A failure that the same script does not have in one process."""
-
-    finding: Finding
+    journals: Sequence[Journal]
+    findings: Sequence[Finding]
+    stuck: Stuck | None = None
+    alone: Sequence[Finding] | None = None

@@ -5,13 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
+from outsan.gate.checks.evaluation.facts import Evaluated, Evaluation
 from outsan.gate.checks.finding import Finding
-from outsan.gate.checks.ranks.facts import BadConfig, OnlyOnRanks, Replicas, Stuck, Waiting
+from outsan.gate.checks.raised import Raised, raised_in
+from outsan.gate.checks.ranks.facts import BadConfig, Ranks, Replica, Waiting
 from outsan.gate.checks.rule import ddp_option, error, failed, rule, subject
-from outsan.gate.failure import NOWHERE, relative
-from outsan.gate.journal import Journal
+from outsan.gate.checks.script.facts import Exited, Finished, ScriptRaised
+from outsan.gate.checks.step.facts import Stepped, Training
+from outsan.gate.failure import NOWHERE, Failure, relative
+from outsan.gate.journal import Journal, Missing, Sharded, Skipped
 
 _THROUGH_THE_WRAPPER = re.compile(r"'DistributedDataParallel' object has no attribute '(\w+)'")
 # By what torch says.
@@ -29,48 +34,128 @@ _UNUSED = re.compile(
 )
 # Of the distance that training has moved a weight. Kernels that are not deterministic stay far below it.
 _TOLERANCE = 0.01
+# These say best what is wrong with a sharded save, although one process does not have them.
+_KEPT = ("save-step", "reload-differs", "distributed-step")
 
 
-@rule("distributed-step", OnlyOnRanks, stage="ranks")
-def distributed_step(only: OnlyOnRanks, journal: Journal) -> Iterator[Finding]:
+def on_one_rank(journal: Journal) -> Journal:
+    """The facts that hold. A dry run lacks DDP and the other ranks, so the real loop can void its failure."""
+    kept, real = Journal(), {Training: Stepped, Evaluation: Evaluated}
+    causes = {fact.failure.gist for fact in journal.of(Raised)}
+    for fact in journal:
+        if isinstance(fact, Training | Evaluation) and (failure := fact.failure):
+            at_once = not (fact.outcomes if isinstance(fact, Training) else fact.steps or fact.cured_by_patch)
+            passes = bool(journal.of(real[type(fact)])) and failure.gist not in causes
+            if (at_once and passes) or failure.text.endswith("has no attribute 'module'"):
+                fact = Missing(type(fact), "a step by itself fails without the other ranks")
+        kept.add(fact)
+    return kept
+
+
+def _failures(ranks: Ranks) -> list[tuple[Finding, Failure]]:
+    """Those that would end the job, or that only some ranks have."""
+    return [
+        (each, each._failure)
+        for each in ranks.findings
+        if each._failure and (each.severity == "error" or len(each.ranks) < len(ranks.journals))
+    ]
+
+
+def _same_alone(failure: Failure, ranks: Ranks) -> Finding | None:
+    return next(
+        (each for each in ranks.alone or () if each._failure and each._failure.gist == failure.gist), None
+    )
+
+
+def needs_one_process(ranks: Ranks) -> bool:
+    """One process shows which failures need ranks, can retry for fixes, and has the whole model."""
+    is_sharded = any(issubclass(fact.cause, Sharded) for fact in ranks.journals[0].of(Missing))
+    return (bool(_failures(ranks)) or is_sharded) and not any(each.of(BadConfig) for each in ranks.journals)
+
+
+def one_process_counts(ranks: Ranks) -> bool:
+    """A script may need its ranks, so a failure that only one process has makes that run void."""
+    failures = _failures(ranks)
+    is_shared = bool(failures) and all(_same_alone(failure, ranks) for _, failure in failures)
+    return ranks.alone is not None and (is_shared or not any(each._failure for each in ranks.alone))
+
+
+def remaining(ranks: Ranks, across: Sequence[Finding]) -> list[Finding]:
+    """The findings of single ranks and of one process that still stand beside those `across` the ranks."""
+    better = {finding: _same_alone(failure, ranks) for finding, failure in _failures(ranks)}
+    only_here = [finding for finding, _ in _only_on_ranks(ranks)]
+    findings = [
+        dataclasses.replace(better.get(each) or each, ranks=each.ranks)
+        for each in ranks.findings
+        if each not in only_here
+    ]
+    if one_process_counts(ranks):
+        known = {each.code for each in findings}
+        findings += [each for each in ranks.alone or () if each.code not in known]
+    if any(each.code == ranks_differ.code for each in across):  # A checkpoint is then rank 0's alone.
+        findings = [each for each in findings if each.code != "resume-differs" or 0 in each.ranks]
+    return findings
+
+
+def _only_on_ranks(ranks: Ranks) -> list[tuple[Finding, Failure]]:
+    failures = [] if ranks.alone is None else _failures(ranks)
+    return [(each, why) for each, why in failures if not _same_alone(why, ranks) and each.code not in _KEPT]
+
+
+@rule("distributed-step", Ranks, stage="ranks")
+def distributed_step(ranks: Ranks, journal: Journal) -> Iterator[Finding]:
     """A stage fails on several ranks, and one process does not fail so."""
-    finding, message = only.finding, only.finding.message
-    fix = next((fix for text, fix in _FIXES.items() if text in message), finding.fix)
-    if unused := _UNUSED.search(message):  # torch's own message has 200 words.
-        message = (
-            f"{message[: unused.start()]}Expected to have finished reduction in the prior iteration before "
-            f"starting a new one. These weights get no gradient: {unused[1][:200]}"
-        )
-    if read := _THROUGH_THE_WRAPPER.search(message):
-        fix = (
-            f"# Read {read[1]} from trainer.accelerator.unwrap_model(model), since DDP wraps the model. Or:\n"
-            "from torch.nn.parallel import DistributedDataParallel\n"
-            f"DistributedDataParallel.{read[1]} = property(lambda wrapper: wrapper.module.{read[1]})"
-        )
-    message = f"{message.rstrip('.')}. One process does not fail there."
-    yield dataclasses.replace(finding, message=message, fix=fix)
+    for finding, failure in _only_on_ranks(ranks):
+        message = finding.message
+        fix = next((fix for text, fix in _FIXES.items() if text in failure.text), finding.fix)
+        if unused := _UNUSED.search(failure.text):  # torch's own message has 200 words.
+            message = (
+                "Training fails: Expected to have finished reduction in the prior iteration before starting "
+                f"a new one. These weights get no gradient: {unused[1][:200]}"
+            )
+        if read := _THROUGH_THE_WRAPPER.search(failure.text):
+            name = read[1]
+            fix = (
+                f"# Read {name} from trainer.accelerator.unwrap_model(model), as DDP wraps the model. Or:\n"
+                "from torch.nn.parallel import DistributedDataParallel\n"
+                f"DistributedDataParallel.{name} = property(lambda wrapper: wrapper.module.{name})"
+            )
+        message = f"{message.rstrip('.')}. One process does not fail there."
+        yield dataclasses.replace(finding, message=message, fix=fix)
 
 
 @rule("distributed-step", BadConfig, stage="ranks")
 def bad_config(bad: BadConfig, journal: Journal) -> Iterator[Finding]:
     file, line = bad.place
-    what = f"{relative(file) if file else 'The config'} is refused{f' at the key {bad.key}' * bool(bad.key)}"
-    fix = "# Correct that entry." + ' "auto" takes the value of the training arguments.' * (
-        "vs hf" in bad.failure.text
-    )
+    what = f"{relative(file) if file else 'The config'} is refused"
+    if bad.key:
+        what += f" at the key {bad.key}"
+    fix = "# Correct that entry."
+    if "vs hf" in bad.failure.text:
+        fix += ' "auto" takes the value of the training arguments.'
     finding = failed(what, bad.failure, fix, bad.key)
     yield dataclasses.replace(finding, file=file, line=line) if file else finding
 
 
-@rule("rank-hang", Stuck, stage="ranks")
-def rank_hang(stuck: Stuck, journal: Journal) -> Iterator[Finding]:
+@rule("rank-hang", Ranks, stage="ranks")
+def rank_hang(ranks: Ranks, journal: Journal) -> Iterator[Finding]:
     """Some ranks wait in a collective that the others never enter."""
+    if not (stuck := ranks.stuck):
+        return
+    facts = [fact for each in ranks.journals for fact in each]
+    is_stopped = any(fact.failure.excuse for fact in facts if isinstance(fact, Raised))
+    if (
+        _failures(ranks)
+        or is_stopped
+        or any(isinstance(fact, ScriptRaised | Exited | Finished) for fact in facts)
+    ):
+        raise Skipped("a rank fails first")  # The others can then only wait for it.
 
     def sentence(rank: int, waiting: Waiting | None) -> str:
         if waiting is None:
             return f"Rank {rank} has ended."
         file, line = waiting.place
-        within = f" of Trainer.{waiting.within}" * bool(waiting.within)
+        within = f" of Trainer.{waiting.within}" if waiting.within else ""
         return (
             f"Rank {rank} waits in {waiting.call}{within}{f', at {relative(file)}:{line}' if file else ''}."
         )
@@ -85,10 +170,19 @@ def rank_hang(stuck: Stuck, journal: Journal) -> Iterator[Finding]:
     yield dataclasses.replace(finding, ranks=tuple(rank for rank, each in enumerate(stuck.ranks) if each))
 
 
-@rule("ranks-differ", Replicas, stage="ranks")
-def ranks_differ(replicas: Replicas, journal: Journal) -> Iterator[Finding]:
+@rule("ranks-differ", Ranks, stage="ranks")
+def ranks_differ(ranks: Ranks, journal: Journal) -> Iterator[Finding]:
     """Weights that every rank holds whole have other values on some."""
-    start, (main, *others) = replicas
+    if any(raised_in(each, "step") for each in ranks.journals):
+        # DDP averages nothing in the step before it complains of an unused weight.
+        raise Skipped("a training step fails")
+    for before, after in pairwise(zip(*(each.of(Replica) for each in ranks.journals), strict=False)):
+        if {replica.step for replica in after} == {before[0].step + 1}:
+            yield from _differing(before[0], *after)
+
+
+def _differing(start: Replica, main: Replica, *others: Replica) -> Iterator[Finding]:
+    """`start` is rank 0 before a step, and the others are each rank after it."""
     ratios: dict[str, float] = {}
     ranks = {0}
     for rank, other in enumerate(others, 1):

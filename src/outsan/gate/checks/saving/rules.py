@@ -134,7 +134,9 @@ def resume_differs(resumed: Resumed | Uncompared, journal: Journal) -> Iterator[
 
     (rates, new_rates), (loss, new_loss) = resumed.rates, resumed.losses
     other_loss = abs(new_loss - loss) > 1e-4 * abs(loss)
-    losses = f" The next loss is {new_loss:.6g} in place of {loss:.6g}." * (other_loss and resumed.same_batch)
+    losses = ""
+    if other_loss and resumed.same_batch:
+        losses = f" The next loss is {new_loss:.6g} in place of {loss:.6g}."
     cured = {name: size for each in journal.of(ResumedWithPatch) for name, size in each.weights.items()}
     weights = resumed.weights | cured
     trained = [name for name in weights if name in resumed.trainable]

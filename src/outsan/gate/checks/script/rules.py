@@ -11,6 +11,7 @@ from outsan.gate.checks.finding import Finding
 from outsan.gate.checks.raised import Raised, lacks_files, lacks_metrics, met_earlier
 from outsan.gate.checks.rule import BY_HAND, error, failed, in_doubt, rule, warning
 from outsan.gate.checks.script.facts import Died, Exited, Finished, ScriptRaised, TimedOut
+from outsan.gate.failure import Failure
 from outsan.gate.journal import Journal, Skipped, Tried
 from outsan.gate.on_cpu.replaced import Replaced
 
@@ -56,7 +57,7 @@ def after_training(
             finding = warning(
                 "", message, "# The real run does not stop here for that reason.", failure.place
             )
-            yield dataclasses.replace(finding, _traceback=failure.traceback)
+            yield dataclasses.replace(finding, _failure=failure)
         else:
             yield in_doubt(failed("After training, the script raises", failure), _doubt(ending, journal))
 
@@ -84,4 +85,4 @@ def process_died(died: Died, journal: Journal) -> Iterator[Finding]:
     fix = "# The system sends SIGKILL when memory runs out. Use smaller batches, or rehearse with --tiny."
     where = _STAGES.get(died.stage, f"in the stage {died.stage}")
     finding = error(died.stage, f"The script {died.how} {where}.", fix if "SIGKILL" in died.how else BY_HAND)
-    yield dataclasses.replace(finding, _cause=died.how)
+    yield dataclasses.replace(finding, _failure=Failure(frozenset(), died.how))

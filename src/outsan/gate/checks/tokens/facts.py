@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 # A share of the gradient below this is what rounding leaves of terms that cancel.
 _ROUNDING = 1e-6
+# Examples of the greatest length: fewer than the first show no limit, and the second show one for certain.
+_FEWEST_CUT, _CERTAINLY_CUT = 2, 8
+_VARIED_LENGTHS = 3  # Of answers.
 
 
 class Influence(NamedTuple):
@@ -184,7 +187,7 @@ class ExampleSummaries(NamedTuple):
             return cut, True
         shorter = [each for each in self.examples if each.length < longest]
         # Blocks of packed conversations begin within an answer, or go on after one.
-        if len(cut) < 2 or any(each.prompt <= 1 for each in full):
+        if len(cut) < _FEWEST_CUT or any(each.prompt <= 1 for each in full):
             return [], False
         if shorter and all(each.closed for each in shorter):
             return [each for each in cut if not each.ends_counted], True
@@ -193,8 +196,8 @@ class ExampleSummaries(NamedTuple):
         if empty := [each for each in cut if each.counted == 0]:
             return (cut if len(cut) > len(shorter) else empty), 2 * len(empty) > len(cut)
         # Answers of one length may well be whole. Those of many lengths do not end in one place by chance.
-        varied = len({each.counted for each in cut}) > 2
-        return (cut if varied and len(cut) > len(shorter) else []), not shorter and len(cut) >= 8
+        varied = len({each.counted for each in cut}) >= _VARIED_LENGTHS
+        return (cut if varied and len(cut) > len(shorter) else []), not shorter and len(cut) >= _CERTAINLY_CUT
 
 
 class Shown(NamedTuple):

@@ -12,6 +12,10 @@ from outsan.gate.journal import Journal, Skipped
 from outsan.gate.on_cpu.replaced import Replaced
 
 _UNKNOWN_LOSS = "the loss of the batch that was tried is not one on its tokens"
+_MOST = 0.5  # The share of the examples above which a fault spoils the run.
+_LONGEST_START = 3  # A longer run of start tokens is padding.
+# Text that is cut into blocks starts at an empty document now and then: in fewer examples than these.
+_BY_CHANCE, _SHARE_BY_CHANCE = 3, 0.1
 
 
 def _in_collator(advice: str, *lines: str) -> str:
@@ -57,7 +61,7 @@ def shifted_twice(targets: Targets, journal: Journal) -> Iterator[Finding]:
         )
     else:
         fix = "# Compute the loss with one shift. An encoder-decoder's logits line up with its labels."
-        doubt = "That is right only for a head that drafts tokens." * (targets.labels_ahead == 0)
+        doubt = "That is right only for a head that drafts tokens." if targets.labels_ahead == 0 else ""
         finding = in_doubt(error("labels", message, fix), doubt)
     yield _showing(finding, targets.example)
 
@@ -93,7 +97,7 @@ def eos_untrained(fact: ExampleSummaries, journal: Journal) -> Iterator[Finding]
         return
     closed = [each for each in ignoring if each.closed]
     doubt = ""
-    if 2 * len(closed) < sum(each.counted > 0 for each in fact.examples):
+    if len(closed) < _MOST * sum(each.counted > 0 for each in fact.examples):
         doubt = "Most examples do not finish with one, so the model may not be meant to stop."
     elif all(each.counted <= 1 for each in fact.examples):
         doubt = "Each answer is one token, so the model may not have to stop by itself."
@@ -116,10 +120,10 @@ def eos_untrained(fact: ExampleSummaries, journal: Journal) -> Iterator[Finding]
 
 @rule("repeated-bos", ExampleSummaries, stage="backward")
 def repeated_bos(fact: ExampleSummaries, journal: Journal) -> Iterator[Finding]:
-    # A longer run is padding. Text that is cut into blocks starts at an empty document now and then.
-    repeating = [each for each in fact.examples if 2 <= each.starts <= 3]
-    most = 2 * len(repeating) > len(fact.examples)
-    if most or (fact.start not in fact.ends and len(repeating) >= max(3, len(fact.examples) / 10)):
+    repeating = [each for each in fact.examples if 1 < each.starts <= _LONGEST_START]
+    most = len(repeating) > _MOST * len(fact.examples)
+    many = len(repeating) >= max(_BY_CHANCE, _SHARE_BY_CHANCE * len(fact.examples))
+    if most or (fact.start not in fact.ends and many):
         message = (
             f"{_share(repeating, fact)} begin with the start token ({fact.start}) more than once, which "
             "the model will not see in use. The text has one, often from a chat template, and the tokenizer "
@@ -173,7 +177,7 @@ def truncated_targets(fact: ExampleSummaries, journal: Journal) -> Iterator[Find
         if found.fit
         else f"# Raise max_length {where}, or set it to None."
     )
-    most = 1 - kept / rows * (1 - found.answers / found.read) > 0.5
+    most = 1 - kept / rows * (1 - found.answers / found.read) > _MOST
     yield _showing(
         (error if most else warning)("labels", message, f"{fix} Or shorten the prompts."), found.excerpt
     )
@@ -201,7 +205,9 @@ def examples_leak(leak: Leak, journal: Journal) -> Iterator[Finding]:
         "# Use a collator that gives each example a row of its own, and switch off packing and padding_free."
     )
     if leak.remedy and leak.has_positions:
-        edits = ['batch["use_cache"] = False', *['batch.pop("attention_mask")'] * (len(leak.remedy) > 1)]
+        edits = ['batch["use_cache"] = False']
+        if "attention_mask" in leak.remedy:
+            edits.append('batch.pop("attention_mask")')
         fix = _in_collator("This attention reads position_ids only if it gets no cache and no mask.", *edits)
     elif leak.has_positions:
         fix = _in_collator(
