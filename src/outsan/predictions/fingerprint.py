@@ -24,7 +24,8 @@ _CHUNK = 32
 # A tensor that is no weight counts as a setting up to this size. Larger ones are masks and caches.
 _SETTING_VALUES = 1 << 16
 _DEPTH = 6
-_BOOKKEEPING = {"_parameters", "_modules", "name_or_path", "_name_or_path", "_commit_hash"}
+# These have digests of their own, or say only where the model came from.
+_LEFT_OUT = {"_parameters", "_modules", "generation_config", "name_or_path", "_name_or_path", "_commit_hash"}
 
 
 def of_weights(model: torch.nn.Module) -> str:
@@ -95,7 +96,7 @@ def _settings(value: Any, depth: int) -> Any:
         return None
     if isinstance(value, dict):  # Hooks are listed under numbers that differ from run to run.
         named = ((key if isinstance(key, str) else "", each) for key, each in value.items())
-        return [[key, inner(each)] for key, each in named if key not in _BOOKKEEPING]
+        return [[key, inner(each)] for key, each in named if key not in _LEFT_OUT]
     if isinstance(value, list | tuple):
         return list(map(inner, value))
     if isinstance(value, partial):

@@ -175,11 +175,13 @@ class _Run:
     ) -> None:
         """Refuse the folder unless its values are this trainer's."""
         recorded = self._ranks.run(folder.manifest).get("trial")
+        then = Trial(**recorded) if recorded else None
+        # First, as when it was recorded: a forward pass may leave attributes on the model.
+        now = trial(then.position, then.long) if then else None
         # A path of `keep` may be there for some batches only.
         rerun = resuming.Rerun(folder, sample, predictor, [*self._columns, *self._paths])
-        if recorded:
-            then = Trial(**recorded)
-            rerun.require_same_trial(then, trial(then.position, then.long))
+        if then and now:
+            rerun.require_same_trial(then, now)
         else:
             rerun.require_same_model(self._trainer.model, [name for name in LATER_DIGESTS if made_from[name]])
 
