@@ -91,11 +91,10 @@ class Runner:
                 own = getattr(trainer.accelerator, name)
                 overrides.set(trainer.accelerator, **{name: partial(self._after_status, own)})
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Label smoothing takes the labels out.
-        again = partial(self._again, copy.copy(inputs))
+        spare = copy.copy(inputs)
         if self.exact_loss and self._may_scale(given):
             # Before the step, so that only one set of logits is held at a time.
-            self._unscaled = True
-            self.exact_loss.confirm_again(again, given)
+            self._confirm_unscaled(self.exact_loss, spare, given)
         step = self.new_step()
         overrides.set(trainer, **{Step.NEXT: step})
         loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
@@ -107,7 +106,7 @@ class Runner:
             and self._loss_only
             and lacks_scores(step.scored.output, given)
         ):
-            terms = self.exact_loss.confirm_again(again, given)  # A fused loss, such as Liger's.
+            terms = self.exact_loss.confirm_again(partial(self._again, spare, "exact"), given)
         elif self.exact_loss:
             terms = self.exact_loss.confirm(loss, step.scored, given)
 
@@ -152,18 +151,26 @@ class Runner:
         labelled = any(isinstance(inputs.get(name), Tensor) for name in self.trainer.label_names)
         return averages and labelled and self.options.loss == "auto" and not (generates or self._unscaled)
 
-    def _again(self, inputs: Any) -> tuple[Any, Scored]:
-        """The loss, and its source, of a step that is asked for logits and counts no other rank's labels."""
+    def _confirm_unscaled(self, exact_loss: ExactLoss, inputs: Any, given: Mapping[str, Any]) -> None:
+        self._unscaled = True
+        loss, scored = self._again(inputs, "stock")
+        if not lacks_scores(scored.output, given):  # Otherwise each batch is confirmed without the scaling.
+            exact_loss.confirm(loss, scored, given)
+
+    def _again(self, inputs: Any, loss: str) -> tuple[Any, Scored]:
+        """The loss, and its source, of an extra step that counts no other rank's labels.
+
+        With `loss="exact"` it is asked for logits, which a fused loss such as Liger's otherwise skips.
+        """
+        options = dataclasses.replace(self.options, loss=loss, keep=())
 
         def run() -> tuple[Any, Scored]:
-            step = Step(
-                self.trainer, dataclasses.replace(self.options, loss="exact", keep=()), for_exact_loss=True
-            )
+            step = Step(self.trainer, options, for_exact_loss=True)
             with Overrides() as overrides:
                 overrides.set(self.trainer, **{Step.NEXT: step})
                 overrides.set(self.trainer.args, predict_with_generate=False)
-                loss, _, _ = self._step(self._model, copy.copy(inputs), *self._args, **self._kwargs)
-            return loss, step.scored
+                result = self._step(self._model, copy.copy(inputs), *self._args, **self._kwargs)
+            return result[0], step.scored
 
         return self.aside(run)
 
