@@ -63,7 +63,7 @@ def add_to(subcommands: argparse._SubParsersAction[argparse.ArgumentParser]) -> 
         "--ranks",
         type=int,
         metavar="N",
-        help="run on this many processes; default: as many as a launcher in COMMAND asks for, and 2 at most",
+        help="run on this many processes; default: as many as a launcher asks for and GPUs allow, or 2",
     )
     rehearse.add_argument(
         "--show",
