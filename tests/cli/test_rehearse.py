@@ -282,7 +282,7 @@ def test_a_failure_has_the_scripts_line_and_on_request_a_traceback(rehearse):
     status, junit = rehearse(body, "--verbose", "--format=junit", "--ignore=save-step")
     assert 'train.py", line 5, in metric' in rehearse.err
     cases = {case.get("name"): case[0].tag for case in ElementTree.fromstring(junit)[0] if len(case)}
-    untried = ("best-metric", "distributed-step", "rank-hang", "ranks-differ")
+    untried = ("best-metric", "best-model-differs", "distributed-step", "rank-hang", "ranks-differ")
     assert cases == {
         "metrics-step": "failure",
     } | dict.fromkeys(untried, "skipped")
