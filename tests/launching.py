@@ -7,8 +7,13 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
+import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
+
+import torch.distributed as dist
 
 ROOT = Path(__file__).parent.parent
 PREAMBLE = """\
@@ -33,7 +38,7 @@ def start(folder, *words):
     (scratch := folder.with_name(f"{folder.name[-8:]}t")).mkdir(exist_ok=True)
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     variables = os.environ | {"TMPDIR": str(scratch), "PYTHONPATH": path, "STARTED_IN": str(folder)}
-    command = [sys.executable, "-m", "outsan", "rehearse", "--format=json", *words]
+    command = [sys.executable, "-m", "outsan", "rehearse", "--format=json", "--verbose", *words]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, cwd=folder, env=variables, preexec_fn=hear_ctrl_c, **pipes)
 
@@ -69,3 +74,23 @@ def run_for_real(folder):
         return sum(weight.sum().item() for weight in runpy.run_path("train.py")["trainer"].model.parameters())
     finally:
         os.chdir(here)
+
+
+def lines_of_a_deadlock(folder):
+    """For `ranks.run_on_ranks`: each rank's line of the script, once all wait at the same time and for good.
+
+    It returns None if the script ends. The ranks are of no use afterwards.
+    """
+    aside = dist.new_group()
+    (thread := threading.Thread(target=run_for_real, args=[folder], daemon=True)).start()
+    clock, earlier, seen = time.pthread_getcpuclockid(thread.ident), None, [None] * dist.get_world_size()
+    while thread.is_alive():
+        stack = traceback.extract_stack(sys._current_frames()[thread.ident])
+        in_collective = any(part in stack[-1].filename for part in ("distributed", "autograd"))
+        line = [frame.lineno for frame in stack if frame.filename == "train.py"][-1:]
+        dist.all_gather_object(seen, (line, time.clock_gettime(clock)) if in_collective else None, aside)
+        if all(seen) and seen == earlier:  # No thread has run since the last look, so none can wake another.
+            return [line for (line,), _ in seen]
+        earlier = list(seen)
+        time.sleep(0.5)
+    return None

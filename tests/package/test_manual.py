@@ -40,4 +40,6 @@ def test_the_install_line_of_the_readme(user, clone):
     install, test = (block.text for block in blocks(README) if block.language == "sh")
     assert test == TEST_COMMAND  # .ci/run runs that one.
     # pip only resolves here. Otherwise it would replace the outsan that is being tested.
-    user.run("sh", "-c", f"{install.strip()} --dry-run --quiet", cwd=clone)
+    pip, example = install.strip().split(" && ")
+    done = user.run("sh", "-c", f"{pip} --dry-run --quiet && {example}", cwd=clone)
+    assert "After outsan.patch" in done.stdout
