@@ -1,6 +1,8 @@
 """Libraries that open files from native code, with the kernel's guard and without. No real file changes."""
 
+import os
 import sqlite3
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from tests.gate.conftest import (
     net,  # noqa: F401
     project,  # noqa: F401
 )
+from tests.gate.projects import snapshot
+from tests.manual import ROOT
 
 pytestmark = pytest.mark.usefixtures("net")
 
@@ -77,6 +81,33 @@ def test_the_libraries_can_be_imported_in_a_new_process(project):  # noqa: F811
     """There each is wrapped in the middle of its import."""
     source = "import datasets, duckdb, faiss, grpc, lmdb, onnxruntime, psycopg, psycopg2, pyarrow.orc, s3fs"
     assert project.run(source, python=(sys.executable, "-u")).refused == []
+
+
+@pytest.mark.parametrize("net", ["Landlock"], indirect=True)
+def test_a_faiss_index_under_rehearse(project):  # noqa: F811
+    """In a process of its own, since faiss and torch each bring a pool of threads that no fork survives."""
+    Path("rehearse.py").write_text("""if True:
+        import faiss, os, outsan
+        from tests.gate.runs import run_of
+
+        def metrics(_):
+            faiss.write_index(faiss.IndexFlatL2(4), os.path.abspath("runs.log"))
+            return {"width": faiss.read_index("runs.log").d}
+
+        report = outsan.rehearse(lambda folder: run_of(folder, compute_metrics=metrics))
+        assert (report.verdict, report.overwrites) == ("passed", ("runs.log",)), report
+    """)
+    before = snapshot(project.folder)
+    subprocess.run([sys.executable, "rehearse.py"], env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+    assert snapshot(project.folder) == before
+
+
+def test_gitpython_reads_the_repository(project):  # noqa: F811
+    git = ["git", "-c", "user.name=A", "-c", "user.email=a@example.org"]
+    for words in (["init", "-q"], ["add", "runs.log"], ["commit", "-qm", "First"]):
+        subprocess.run([*git, *words], check=True)
+    result = project.run("import git; print(git.Repo().head.commit.message.strip(), git.Repo().is_dirty())")
+    assert (result.output, result.programs) == ("First False\n", [])
 
 
 def test_appending_to_a_partitioned_folder(project):  # noqa: F811

@@ -107,6 +107,17 @@ def test_nothing_is_uploaded(project, server):
     }
 
 
+def test_a_bucket_is_not_written(project, server):
+    if not hasattr(pytest.importorskip("huggingface_hub").HfApi, "batch_bucket_files"):
+        pytest.skip("has no buckets")
+    result = project.run("""
+        import huggingface_hub
+        huggingface_hub.create_bucket("me/runs")
+        huggingface_hub.batch_bucket_files("me/runs", add=[("runs.log", "log")], delete=["model.bin"])
+    """)
+    assert (server.requests, result.uploads) == ([], ["create_bucket me/runs", "batch_bucket_files me/runs"])
+
+
 def test_the_caches_are_those_of_the_hubs_library():
     from huggingface_hub import constants
 

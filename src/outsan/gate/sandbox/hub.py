@@ -14,7 +14,7 @@ from typing import Any
 
 from outsan.gate.hooks import Table, Wrapper
 from outsan.gate.sandbox.ledger import real
-from outsan.gate.sandbox.overlay import Overlay, is_within
+from outsan.gate.sandbox.overlay import BASE_MARKER, Overlay, is_within
 
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -31,6 +31,7 @@ _UPLOADS += [f"{verb}_{what}" for verb in ("create", "delete") for what in ("rep
 _UPLOADS += ["delete_file", "delete_files", "delete_folder", "move_repo", "super_squash_history"]
 _UPLOADS += ["update_repo_settings", "update_repo_visibility", "create_pull_request"]
 _UPLOADS += ["create_bucket", "delete_bucket", "move_bucket", "batch_bucket_files"]
+_TEMPORARY = (".incomplete", ".lock", BASE_MARKER)
 # These read the repository before they write to it, and it may not exist. transformers copies the method.
 _PUSHERS = {
     "transformers.utils.hub": ["PushToHubMixin"],
@@ -129,8 +130,9 @@ class Hub:
 
 def _stamps(overlay: Overlay, cache: str) -> dict[str, int]:
     """When each file and link was changed that the script's processes have put in a cache."""
-    paths = (str(path) for path in Path(cache).glob("*--*/**/*"))
-    nodes = (overlay.find(path, follow=False) for path in paths if not path.endswith(".incomplete"))
+    with overlay.suspended():
+        paths = [str(path).removeprefix(overlay.root) for path in Path(overlay.root + cache).rglob("*")]
+    nodes = (overlay.find(path, follow=False) for path in paths if not path.endswith(_TEMPORARY))
     own = (node for node in nodes if node.source == node.upper and not stat.S_ISDIR(node.mode))
     return {node.path: real.lstat(node.upper).st_mtime_ns for node in own}
 

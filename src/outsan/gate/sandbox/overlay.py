@@ -27,7 +27,7 @@ if sys.platform != "win32":
 
 _MARKER = "outsan-marker:"  # Followed by a real path, or by "/" for a deleted name.
 _DELETED = f"{_MARKER}/"
-_BASE = ".outsan-base"
+BASE_MARKER = ".outsan-base"
 # These hold links that only the kernel can follow, such as /proc/self/fd/1.
 _KERNEL = ("/proc", "/dev/fd")
 # Leads the path of a real file that the script has moved, which a native library may hand back to Python.
@@ -189,7 +189,7 @@ class Overlay:
             upper, source = path, None
         if mode := mode_of(upper):
             if stat.S_ISDIR(mode):
-                base = real.readlink(f"{upper}/{_BASE}") if mode_of(f"{upper}/{_BASE}") else None
+                base = real.readlink(f"{upper}/{BASE_MARKER}") if mode_of(f"{upper}/{BASE_MARKER}") else None
                 return Node(path, upper, upper, mode, base and base.removeprefix(_MARKER))
             if not (stat.S_ISLNK(mode) and (target := real.readlink(upper)).startswith(_MARKER)):
                 return Node(path, upper, upper, mode)
@@ -204,7 +204,7 @@ class Overlay:
         if node.base is None or mode_of(node.upper):
             for entry in real.scandir(node.upper if node.base is not None else node.source):
                 found[entry.name] = entry
-                if entry.name == _BASE or (entry.is_symlink() and real.readlink(entry) == _DELETED):
+                if entry.name == BASE_MARKER or (entry.is_symlink() and real.readlink(entry) == _DELETED):
                     del found[entry.name]
         return found
 
@@ -242,7 +242,7 @@ class Overlay:
         else:
             if stat.S_ISDIR(node.mode):
                 real.mkdir(spare)
-                real.symlink(f"{_MARKER}{node.source}", f"{spare}/{_BASE}")
+                real.symlink(f"{_MARKER}{node.source}", f"{spare}/{BASE_MARKER}")
             else:
                 self._copy(node, spare, status.st_size if content else 0)
             real.chmod(spare, stat.S_IMODE(node.mode) | (0o700 if stat.S_ISDIR(node.mode) else 0))
@@ -303,7 +303,7 @@ class Overlay:
                 (shutil.copytree if is_folder else shutil.copy2)(str(source.source), spare)
         elif is_folder:
             real.mkdir(spare)
-            real.symlink(f"{_MARKER}{source.source}", f"{spare}/{_BASE}")
+            real.symlink(f"{_MARKER}{source.source}", f"{spare}/{BASE_MARKER}")
         else:
             real.symlink(f"{_MARKER}{source.source}", spare)
         self.place(spare, target)
