@@ -68,6 +68,35 @@ def test_an_argument_that_changes_the_update_is_its_cause(run):
     assert found(result) == [("update", "the argument weight_decay")]
 
 
+def test_a_change_in_the_clipping_of_trainers_loop_is_seen(run):
+    second = """
+import accelerate
+clip = accelerate.Accelerator.clip_grad_norm_
+accelerate.Accelerator.clip_grad_norm_ = lambda self, weights, limit: clip(self, weights, limit / 2)
+"""
+    result = run("options['max_grad_norm'] = 0.01", second)
+    assert found(result) == [("gradient", "the backward pass, accumulation or clipping")]
+
+
+@newest
+def test_the_step_keeps_the_baselines_weights_and_neither_evaluates_nor_reports(run):
+    both = """
+def refuse(*args, **kwargs):
+    raise AssertionError("this is no part of the step")
+class Callback(transformers.TrainerCallback):
+    on_train_begin = on_step_end = refuse
+class Trainer(Trainer):
+    train = evaluate = log = save_model = refuse
+    def __init__(self, model, args, **others):
+        fresh = lambda: type(model)(model.config)
+        super().__init__(None, args, model_init=fresh, callbacks=[Callback()], **others)
+options["eval_on_start"] = True
+"""
+    result = run(both, "options['seed'] = 7")
+    assert result.verdict == "same"
+    assert "one optimizer step" in result.compared
+
+
 @newest
 def test_another_dtype(run):
     load = "model = type(model).from_pretrained('checkpoint', dtype=torch.bfloat16)"

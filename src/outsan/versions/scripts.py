@@ -69,7 +69,8 @@ def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> ScriptBa
         if trains
         else trainer.get_eval_dataloader(_first(trainer.eval_dataset))
     )
-    batches = [_portable(batch) for batch in islice(cycle(loader), trainer.args.gradient_accumulation_steps)]
+    count = min(trainer.args.gradient_accumulation_steps, stepping.MAX_BATCHES)
+    batches = [_portable(batch) for batch in islice(cycle(loader), count)]
     if not batches:
         raise OutsanError("The dataset gives no batch.")
     called, inputs = _model_inputs(trainer, batches[0])

@@ -1,17 +1,19 @@
-"""One optimizer step of a trainer, on given batches."""
+"""One optimizer step of Trainer's own loop, on given batches."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from outsan.gate.jobs import dry_run
-from outsan.gate.jobs.stepping import Stepper
+from outsan.gate.sandbox import training_has_begun
+from outsan.undo import Overrides
 from outsan.versions import behaviour
 from outsan.versions.results import Result
 from outsan.versions.tracing import TOLERANCE
@@ -22,7 +24,7 @@ MAX_BATCHES = 2
 
 @dataclass
 class OptimizerStep:
-    """The loss that a step would log, the gradients that the optimizer got, and the weights afterwards."""
+    """The loss that Trainer logs for a step, the gradients that the optimizer got, and the weights afterwards."""
 
     loss: Tensor = field(default_factory=lambda: torch.zeros(()))
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -31,14 +33,13 @@ class OptimizerStep:
 
 def isolate(trainer: Any) -> None:
     """Leave the trainer fit for `take` alone: in float32, and without dropout."""
-    model, accelerator, args = trainer.model, trainer.accelerator, trainer.args
+    model, accelerator = trainer.model, trainer.accelerator
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.data.float()
     accelerator.native_amp, accelerator.scaler, trainer.use_cpu_amp = False, None, False
     # Releases draw dropout masks in different ways, so no seed would make them agree.
     model.eval().train = lambda mode=True: model
-    args.gradient_accumulation_steps = min(args.gradient_accumulation_steps, MAX_BATCHES)
 
 
 def take(
@@ -50,14 +51,9 @@ def take(
     sign of a gradient, so it would turn the rounding of a gradient near zero into a whole step.
     """
     trained = {names.get(name, name): w for name, w in trainer.model.named_parameters() if w.requires_grad}
-    with dry_run.of_trainer(trainer, None), behaviour.without_cache(trainer.model):
-        torch.manual_seed(0)
-        trainer.create_optimizer()
-        stepper, batches = Stepper(trainer), copy.deepcopy(batches)
-        losses = [stepper(batch, batches[:at] + batches[at + 1 :]).loss for at, batch in enumerate(batches)]
-        if trainer.args.max_grad_norm:
-            torch.nn.utils.clip_grad_norm_(trained.values(), trainer.args.max_grad_norm)
-        step = OptimizerStep(torch.tensor(sum(losses)))
+    step = OptimizerStep()
+
+    def update(optimizer_step: Callable[[], object]) -> None:
         for name, weight in trained.items():
             gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
             step.gradients[name] = gradient.to_dense().to("cpu", copy=True)
@@ -69,9 +65,43 @@ def take(
                 group["lr"] = group.get("initial_lr", group["lr"])
             for weight in trained.values():  # The dry run puts back the tensors that these replace.
                 weight.data = weight.data.clone()
-            trainer.optimizer.step()
+            optimizer_step()
             step.weights = {name: weight.detach().cpu() for name, weight in trained.items()}
+
+    with dry_run.of_trainer(trainer, None), behaviour.without_cache(trainer.model):
+        torch.manual_seed(0)
+        step.loss = torch.tensor(_train_one_step(trainer, batches, update))
     return step
+
+
+def _train_one_step(trainer: Any, batches: Any, update: Callable[[Callable[[], object]], None]) -> float:
+    """Accumulate `batches`, hand the optimizer's `step` to `update`, and return the logged loss.
+
+    Call this within a dry run, which takes back the changes to the trainer.
+    """
+    import transformers
+
+    def begin(_: object, state: object, control: Any) -> Any:
+        undo.wrap(trainer.optimizer, "step", update)  # Only now is it made, and prepared by accelerate.
+        return control
+
+    def end(_: object, state: object, control: Any) -> Any:
+        control.should_training_stop = True
+        return control
+
+    args, handler = trainer.args, trainer.callback_handler
+    args.gradient_accumulation_steps = len(batches)
+    if trainer.accelerator.gradient_accumulation_steps > 1:  # Up to 4.45, accelerate counts the batches too.
+        trainer.accelerator.gradient_accumulation_steps = len(batches)
+    args.max_steps, args.eval_on_start = max(args.max_steps, 1), False
+    handler.on_train_begin, handler.on_step_end = begin, end
+    trainer.get_train_dataloader = lambda: DataLoader(batches, batch_size=None, collate_fn=copy.deepcopy)
+    trainer.model_init = None  # It would replace the model that has the baseline's weights.
+    trainer.log = lambda *_, **__: None  # An override may report to a tracker.
+    training_has_begun()
+    with Overrides() as undo:
+        # An override of `train` may evaluate, save or run a loop of its own, which nothing here would stop.
+        return float(transformers.Trainer.train(trainer).training_loss)
 
 
 def differences(
