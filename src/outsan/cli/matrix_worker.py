@@ -17,6 +17,7 @@ import torch
 import outsan
 from outsan.errors import OutsanError, OutsanValueError
 from outsan.gate.drivers import dry_stages
+from outsan.gate.jobs import origins
 from outsan.gate.jobs.trainer_calls import OWN_STEPS, Call, on_each_call
 from outsan.gate.journal import Journal
 from outsan.gate.launch.ending import on_ending
@@ -25,9 +26,9 @@ from outsan.gate.report.judging import judge
 from outsan.gate.report.report import Report
 from outsan.gate.sandbox import training_has_begun
 from outsan.versions import checkpoints, data, scripts
-from outsan.versions.loading import Loads
 from outsan.versions.results import Discrepancy, Incomparable, Result, one_line
 from outsan.versions.runner import ROLE, MatrixTask
+from outsan.versions.weights import Loads
 
 # The hooks stay for the life of the process.
 _hooks = ExitStack()
@@ -58,7 +59,7 @@ def start(argument: str) -> None:
 
     if job.tiny:
         _hooks.enter_context(tiny_twins(replaced.append))
-    _hooks.enter_context(loads.watching())
+    _hooks.enter_context(origins.recording(loads.add))
     _hooks.enter_context(on_each_call(examine, stop_own_loop))
     on_ending(lambda error, _: None if calls else _answer(job, partial(fail, error)))
     if role == "control":
@@ -122,7 +123,7 @@ def _script(
         result.findings = _findings(judge(journal))
     trainer.eval_dataset = call.dataset
     if role == "control":
-        fields = data.changed(_read(folder / "record.pt").fields, data.sample(trainer))
+        fields = data.changed(_read(folder / "record.pt").setup.fields, data.sample(trainer))
         result.differences = [Discrepancy("data", *each, "") for each in fields.items()]
     elif role == "record":
         result.notes += [f"--tiny: {sentence}" for sentence in dict.fromkeys(replaced)]

@@ -11,7 +11,7 @@ from outsan.errors import OutsanTypeError, OutsanValueError
 from outsan.testing.audio import audio
 from outsan.testing.configs import parts, special_tokens
 from outsan.testing.images import pixels, with_images
-from outsan.testing.tasks import task_of
+from outsan.testing.tasks import task_of, transformers_model
 
 
 def example_batch(model: torch.nn.Module, *, rows: int = 2, length: int = 5) -> dict[str, Any]:
@@ -35,7 +35,12 @@ def draw_batch(model: torch.nn.Module, rows: int, length: int, seed: int) -> dic
     for name, value in (("rows", rows), ("length", length)):
         if type(value) is not int or value < 1:
             raise OutsanValueError(f"{name} is {value!r}. Pass a positive int.")
-    inner = _unwrap(model)
+    inner = transformers_model(model) if isinstance(model, torch.nn.Module) else None
+    if inner is None:
+        raise OutsanTypeError(
+            f"A {type(model).__name__} neither is nor holds a transformers model, so its inputs are unknown. "
+            "Pass such a model, or write the batch yourself."
+        )
     task = task_of(inner)
     generator = torch.Generator().manual_seed(seed)
     inputs = _inputs(inner, task, rows, length, generator)
@@ -94,19 +99,6 @@ def _labels(
 def _text(config: Any, rows: int, length: int, generator: torch.Generator) -> torch.Tensor:
     ordinary = _ordinary_tokens(config)
     return ordinary[torch.randint(len(ordinary), (rows, length), generator=generator)]
-
-
-def _unwrap(model: object) -> Any:
-    import transformers
-
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    for module in modules:
-        if isinstance(module, transformers.PreTrainedModel):
-            return module
-    raise OutsanTypeError(
-        f"A {type(model).__name__} neither is nor holds a transformers model, so its inputs are unknown. "
-        "Pass such a model, or write the batch yourself."
-    )
 
 
 def _ordinary_tokens(config: Any) -> torch.Tensor:

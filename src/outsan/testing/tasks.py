@@ -75,6 +75,13 @@ def choose(config: Any, task: str | None) -> tuple[str, Any]:
     return task, found[task][0]
 
 
+def transformers_model(model: Any) -> Any:
+    """The outermost transformers model in a module, which may be that module. None if it holds none."""
+    import transformers
+
+    return next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
+
+
 def task_of(model: Any) -> str:
     """The task of a transformers model, or of the class that it derives from."""
     found = offers(model.config)

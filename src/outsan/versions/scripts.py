@@ -14,24 +14,38 @@ import torch
 from torch import Tensor, nn
 
 from outsan.errors import OutsanError
+from outsan.gate.jobs.datasets import by_source
+from outsan.testing.tasks import transformers_model
 from outsan.undo import Overrides
 from outsan.versions import behaviour, data, stepping, weights
-from outsan.versions.loading import Loads
 from outsan.versions.results import Incomparable, Result, one_line
+from outsan.versions.weights import Loads
 
 # These name folders, often by the time of day.
 _IGNORED_ARGUMENTS = ("output_dir", "logging_dir", "run_name")
 
 
 @dataclass
-class ScriptBaseline:
-    """All that another environment needs of the baseline."""
+class ScriptSetup:
+    """What a script has made by its first call of a trainer, before anything is changed for comparing."""
 
     loads: list[weights.Load]
     loaded_dtypes: list[dict[str, str]]
     dtypes: dict[str, str]
     arguments: dict[str, Any]
     fields: data.Fields
+
+    @classmethod
+    def of(cls, trainer: Any, loads: Loads) -> ScriptSetup:
+        dtypes = weights.dtypes(weights.state(trainer.model))
+        return cls(list(loads.calls), loads.dtypes(), dtypes, _arguments(trainer), data.sample(trainer))
+
+
+@dataclass
+class ScriptBaseline:
+    """All that another environment needs of the baseline."""
+
+    setup: ScriptSetup
     random_fields: list[str]
     weights: dict[str, Tensor]
     batches: list[Any]
@@ -42,33 +56,27 @@ class ScriptBaseline:
 
 def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> ScriptBaseline:
     """Run the baseline. The trainer is used up."""
-    model = trainer.model
-    loaded_dtypes, dtypes, arguments = (
-        loads.dtypes(),
-        weights.dtypes(weights.state(model)),
-        _arguments(trainer),
-    )
-    fields = data.sample(trainer)
-    random_fields = list(data.changed(fields, data.sample(trainer, seed=1)))
+    model, setup = trainer.model, ScriptSetup.of(trainer, loads)
+    random_fields = list(data.changed(setup.fields, data.sample(trainer, seed=1)))
     if random_fields:
         result.notes.append(f"These fields are random, so they are not compared: {', '.join(random_fields)}.")
     result.compared += ["weights", "arguments", "token ids"]
 
     stepping.isolate(trainer)
     state = {name: weight.detach().to("cpu", copy=True) for name, weight in weights.state(model).items()}
-    inner = _transformers_model(model)
+    inner = transformers_model(model)
     if inner is not None and not any(map(loads.was_read, inner.parameters())):
         # Without this file, weights can still be passed on by name.
         with contextlib.suppress(Exception):
             own = {name: weight.detach() for name, weight in _without_adapters(inner).items()}
             inner.save_pretrained(folder / "model", state_dict=own)
 
-    trains = trainer.train_dataset is not None
-    loader = (
-        trainer.get_train_dataloader()
-        if trains
-        else trainer.get_eval_dataloader(_first(trainer.eval_dataset))
-    )
+    if trains := trainer.train_dataset is not None:
+        loader = trainer.get_train_dataloader()
+    else:
+        loader = trainer.get_eval_dataloader(
+            next(iter(by_source(dataset=trainer.eval_dataset).values()), None)
+        )
     count = min(trainer.args.gradient_accumulation_steps, stepping.MAX_BATCHES)
     batches = [_portable(batch) for batch in islice(cycle(loader), count)]
     if not batches:
@@ -77,36 +85,24 @@ def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> ScriptBa
     observed = behaviour.record(model.get_submodule(called), inputs, result, gradients=not trains)
     step = stepping.take(trainer, batches, {}) if trains else None
     result.compared += ["gradients", "one optimizer step"] if trains else []
-    return ScriptBaseline(
-        loads.so_far(),
-        loaded_dtypes,
-        dtypes,
-        arguments,
-        fields,
-        random_fields,
-        state,
-        batches,
-        called,
-        observed,
-        step,
-    )
+    return ScriptBaseline(setup, random_fields, state, batches, called, observed, step)
 
 
 def contrast(trainer: Any, loads: Loads, baseline: ScriptBaseline, folder: Path, result: Result) -> None:
     """Run the trainer as the baseline was run, and add to `result`. The trainer is used up."""
-    changed_weights = _contrast_loads(trainer.model, loads, baseline, result)
-    own = _arguments(trainer)
+    setup = ScriptSetup.of(trainer, loads)
+    changed_weights = _contrast_loads(baseline.setup, setup, type(trainer.model).__name__, result)
+    own = setup.arguments
     # Releases write "not set" as None, False, 0 or an empty container.
     changed = {
         name: value
-        for name, value in baseline.arguments.items()
+        for name, value in baseline.setup.arguments.items()
         if name in own and own[name] != value and (own[name] or value)
     }
-    result.notes += [
-        f"The argument {name} is {own[name]!r}, not {value!r}." for name, value in changed.items()
-    ]
+    for name, value in changed.items():
+        result.notes.append(f"The argument {name} is {own[name]!r}, not {value!r}.")
     result.compared += ["weights", "arguments"]
-    data.contrast(baseline.fields, baseline.random_fields, data.sample(trainer), result)
+    data.contrast(baseline.setup.fields, baseline.random_fields, setup.fields, result)
 
     stepping.isolate(trainer)
     _adopt_weights(trainer.model, loads, changed_weights, baseline.weights, folder / "model")
@@ -120,26 +116,23 @@ def contrast(trainer: Any, loads: Loads, baseline: ScriptBaseline, folder: Path,
 
 
 def _contrast_loads(
-    model: nn.Module, loads: Loads, baseline: ScriptBaseline, result: Result
+    baseline: ScriptSetup, own: ScriptSetup, model: str, result: Result
 ) -> set[tuple[int, str]]:
     """Compare what was loaded, and return the origins of the weights whose values differ."""
-    own = loads.so_far()
-    if len(own) != len(baseline.loads):
-        result.notes.append(f"from_pretrained is called {len(own)} times, not {len(baseline.loads)}.")
+    if len(own.loads) != len(baseline.loads):
+        result.notes.append(f"from_pretrained is called {len(own.loads)} times, not {len(baseline.loads)}.")
     changed: set[tuple[int, str]] = set()
-    for index, (expected, found, dtypes) in enumerate(zip(baseline.loads, own, loads.dtypes(), strict=False)):
+    for index, (expected, found) in enumerate(zip(baseline.loads, own.loads, strict=False)):
         # If the script casts both to one dtype, only a load that has rounded the values matters.
         rounded = any(expected.checksums.get(name, each) != each for name, each in found.checksums.items())
-        pair = (expected.dtypes, found.dtypes) if rounded else (baseline.loaded_dtypes[index], dtypes)
+        as_cast = baseline.loaded_dtypes[index], own.loaded_dtypes[index]
+        pair = (expected.dtypes, found.dtypes) if rounded else as_cast
         result.differences += weights.of_dtypes(*pair, found.model, "from_pretrained loads")
         differences, names = weights.loaded_differently(expected, found)
         result.differences += differences
         changed |= {(index, name) for name in names}
     if not any(each.kind == "dtype" for each in result.differences):
-        dtypes = weights.dtypes(weights.state(model))
-        result.differences += weights.of_dtypes(
-            baseline.dtypes, dtypes, type(model).__name__, "weights are made"
-        )
+        result.differences += weights.of_dtypes(baseline.dtypes, own.dtypes, model, "weights are made")
     return changed
 
 
@@ -147,18 +140,14 @@ def _adopt_weights(
     model: nn.Module, loads: Loads, changed: set[tuple[int, str]], baseline: Mapping[str, Tensor], saved: Path
 ) -> None:
     """Take the baseline's weights. One that loaded differently stays, so that its effect shows."""
-    state = {
-        name: weight for name, weight in weights.state(model).items() if loads.origin(weight) not in changed
-    }
+    state = {name: w for name, w in weights.state(model).items() if loads.origins.get(w) not in changed}
     settled = {id(state[name]) for name in weights.adopt(state, baseline)}
 
     def left() -> list[str]:
-        unread = (
-            (name, w) for name, w in state.items() if isinstance(w, nn.Parameter) and not loads.was_read(w)
-        )
-        return [name for name, weight in unread if id(weight) not in settled]
+        parameters = ((name, w) for name, w in state.items() if isinstance(w, nn.Parameter))
+        return [name for name, weight in parameters if not (loads.was_read(weight) or id(weight) in settled)]
 
-    inner = _transformers_model(model)
+    inner = transformers_model(model)
     if left() and saved.exists():
         # from_pretrained knows how this release has renamed and fused the weights.
         loads.tiny = False  # A saved twin is really read.
@@ -187,17 +176,14 @@ def _contrast_step(
 
     def cures(*arguments: str) -> bool:
         """Whether the step agrees once these arguments have the baseline's values."""
-        own = {name: getattr(trainer.args, name) for name in arguments}
-        vars(trainer.args).update({name: changed[name] for name in arguments})
-        try:
-            # If the updates agree, they need not be made again.
-            return not any(
-                take(step if updates else stepping.OptimizerStep(step.loss, step.gradients), Result(""))
-            )
-        except Exception:  # This release does not take the baseline's values.
-            return False
-        finally:
-            vars(trainer.args).update(own)
+        # If the updates agree, they need not be made again.
+        expected = step if updates else stepping.OptimizerStep(step.loss, step.gradients)
+        with Overrides() as undo:
+            undo.set(trainer.args, **{name: changed[name] for name in arguments})
+            try:
+                return not any(take(expected, Result("")))
+            except Exception:  # This release does not take the baseline's values.
+                return False
 
     loss, gradients, updates = found = take(step, result)
     explained = not updates and any(each.kind in ("weight", "output") for each in result.differences)
@@ -215,20 +201,15 @@ def _contrast_step(
 
 def _arguments(trainer: Any) -> dict[str, Any]:
     """The arguments in effect that are plain values. `to_dict` hides tokens."""
+    public = {name: value for name, value in trainer.args.to_dict().items() if not name.startswith("_")}
     return {
-        name: value
-        for name, value in trainer.args.to_dict().items()
-        if name not in _IGNORED_ARGUMENTS
-        and not name.startswith("_")
-        and all(
-            type(each) in (bool, int, float, str, type(None))
-            for each in (value if type(value) is list else [value])
-        )
+        name: value for name, value in public.items() if name not in _IGNORED_ARGUMENTS and _is_plain(value)
     }
 
 
-def _first(dataset: Any) -> Any:
-    return next(iter(dataset.values())) if isinstance(dataset, dict) else dataset
+def _is_plain(value: Any) -> bool:
+    items = value if type(value) is list else [value]
+    return all(type(each) in (bool, int, float, str, type(None)) for each in items)
 
 
 def _portable(value: Any) -> Any:
@@ -239,14 +220,6 @@ def _portable(value: Any) -> Any:
         return type(value)(map(_portable, value))
     half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
     return value.float() if half else value
-
-
-def _transformers_model(model: nn.Module) -> Any:
-    import transformers
-
-    return next(
-        (module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)), None
-    )
 
 
 def _without_adapters(inner: nn.Module) -> dict[str, Tensor]:
@@ -261,10 +234,8 @@ class _Called(BaseException):
 
 def _model_inputs(trainer: Any, batch: Any) -> tuple[str, dict[str, Any]]:
     """The module that `compute_loss` calls with keywords, and those. It may first rearrange the batch."""
-    modules = (trainer.model, _transformers_model(trainer.model))
-    names = {
-        module: name for name, module in trainer.model.named_modules() if any(module is m for m in modules)
-    }
+    wanted = (trainer.model, transformers_model(trainer.model))
+    names = {module: name for name, module in trainer.model.named_modules() if module in wanted}
 
     def stop(module: nn.Module, positional: Any, keywords: dict[str, Any]) -> None:
         if not positional:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from outsan.versions.results import Discrepancy, Result
 
@@ -38,6 +39,37 @@ class Load:
             dtypes(read),
             frozenset(weights.keys() - read.keys()),
         )
+
+
+class Loads:
+    """What a script has loaded, in order. With `tiny`, its models are random twins and nothing was read."""
+
+    def __init__(self, tiny: bool = False) -> None:
+        self.tiny = tiny
+        self.calls: list[Load] = []
+        # For each weight that is still alive, the number of its load and its first name there.
+        self.origins: Any = WeakIdKeyDictionary()
+
+    def add(self, model: nn.Module, loading_info: Mapping[str, Any]) -> None:
+        load = Load.of(model, loading_info)
+        if self.tiny:
+            redraw(model)
+            load = replace(load, checksums={}, new=frozenset())
+        for name, weight in state(model).items():
+            self.origins.setdefault(weight, (len(self.calls), name))
+        self.calls.append(load)
+
+    def dtypes(self) -> list[dict[str, str]]:
+        """For each load, the dtypes that its weights have by now. The script may have cast them."""
+        alive: list[dict[str, Tensor]] = [{} for _ in self.calls]
+        for weight, (index, name) in self.origins.items():
+            alive[index][name] = weight
+        return [dtypes(each) for each in alive]
+
+    def was_read(self, weight: Tensor) -> bool:
+        """Whether a weight came from a checkpoint."""
+        origin = self.origins.get(weight)
+        return origin is not None and origin[1] in self.calls[origin[0]].checksums
 
 
 def state(model: nn.Module) -> dict[str, Tensor]:
