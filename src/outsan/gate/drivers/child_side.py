@@ -12,7 +12,8 @@ import os
 import pickle
 import sys
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -98,12 +99,23 @@ def start(argument: str) -> None:
     if is_one_of_several:
         _hooks.enter_context(waiting.watching(journal))
     _hooks.enter_context(launchers.on_this_machine(task.ranks, task.tiny, journal.note, journal.add))
-    _hooks.enter_context(configs.watching(journal))
-    _hooks.enter_context(origins.recording())
-    _hooks.enter_context(given_rows.counting())
-    _hooks.enter_context(on_each_call(gate.answer, gate.stop_own_loop))
-    on_ending(partial(_end, journal, gate.predictions, is_one_of_several))
+    watchers = [configs.watching(journal), origins.recording(), given_rows.counting()]
+    intercept(
+        watchers, gate.answer, gate.stop_own_loop, partial(_end, journal, gate.predictions, is_one_of_several)
+    )
     sys.excepthook = lambda *info: print(inert("".join(traceback.format_exception(*info))), file=sys.stderr)
+
+
+def intercept(
+    watchers: Iterable[AbstractContextManager[object]],
+    answer: Callable[[Call], Any],
+    stop_own_loop: Callable[[], NoReturn],
+    end: Callable[[BaseException | None, int], object],
+) -> None:
+    """Enter `watchers` for good, and take over the script's calls of a trainer and its ending."""
+    for hook in (*watchers, on_each_call(answer, stop_own_loop)):
+        _hooks.enter_context(hook)
+    on_ending(end)
 
 
 def _end(
