@@ -7,7 +7,6 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,11 +15,10 @@ import torch
 
 import outsan
 from outsan.errors import OutsanError, OutsanValueError
-from outsan.gate.drivers import dry_stages
+from outsan.gate.drivers import child_side, dry_stages
 from outsan.gate.jobs import origins
-from outsan.gate.jobs.trainer_calls import OWN_STEPS, Call, on_each_call
+from outsan.gate.jobs.trainer_calls import OWN_STEPS, Call
 from outsan.gate.journal import Journal
-from outsan.gate.launch.ending import on_ending
 from outsan.gate.on_cpu.twins import tiny_twins
 from outsan.gate.report.judging import judge
 from outsan.gate.report.report import Report
@@ -29,9 +27,6 @@ from outsan.versions import checkpoints, data, scripts
 from outsan.versions.results import Discrepancy, Incomparable, Result, one_line
 from outsan.versions.runner import ROLE, MatrixTask
 from outsan.versions.weights import Loads
-
-# The hooks stay for the life of the process.
-_hooks = ExitStack()
 
 
 def start(argument: str) -> None:
@@ -54,18 +49,20 @@ def start(argument: str) -> None:
     def fail(error: BaseException | None, result: Result) -> NoReturn:
         raise error or OutsanValueError("it ended before calling a Trainer's train, evaluate or predict.")
 
-    def draw(*_: Any) -> None:
-        torch.rand(1, device="cpu")
+    def end(error: BaseException | None, status: int) -> None:
+        if not calls:
+            _answer(job, partial(fail, error))
 
-    if job.tiny:
-        _hooks.enter_context(tiny_twins(replaced.append))
-    _hooks.enter_context(origins.recording(loads.add))
-    _hooks.enter_context(on_each_call(examine, stop_own_loop))
-    on_ending(lambda error, _: None if calls else _answer(job, partial(fail, error)))
+    twins = [tiny_twins(replaced.append)] if job.tiny else []
+    child_side.intercept([*twins, origins.recording(loads.add)], examine, stop_own_loop, end)
     if role == "control":
         # Releases initialise weights differently, so data that is drawn afterwards is random too.
-        torch.nn.modules.module.register_module_parameter_registration_hook(draw)
+        torch.nn.modules.module.register_module_parameter_registration_hook(_draw)
     data.seed_all(0)
+
+
+def _draw(*_: object) -> None:
+    torch.rand(1, device="cpu")
 
 
 def _answer(job: MatrixTask, work: Callable[[Result], object]) -> None:
@@ -78,10 +75,8 @@ def _answer(job: MatrixTask, work: Callable[[Result], object]) -> None:
         result.reason = str(error)
     except Exception as error:
         traceback.print_exc()
-        result.verdict, result.reason = (
-            "fails",
-            str(error) if isinstance(error, OutsanError) else one_line(error),
-        )
+        result.verdict = "fails"
+        result.reason = str(error) if isinstance(error, OutsanError) else one_line(error)
         if isinstance(error, ModuleNotFoundError) and "." not in (error.name or ""):
             # A package that was never installed says nothing about this release. A missing submodule does.
             result.verdict, result.reason = "unknown", f"{result.reason}. Name its package with --with."
