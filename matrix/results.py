@@ -14,10 +14,29 @@ def load(name):
 
 
 def save(name, run):
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    draft = FOLDER / f"{name}.draft"
-    draft.write_text(json.dumps(run))
-    draft.replace(FOLDER / f"{name}.json")  # An interrupt leaves the last whole file to resume from.
+    write(FOLDER / f"{name}.json", run)
+
+
+def write(path, value):
+    """Write JSON so that an interrupt leaves the last whole file to resume from."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(value))
+    draft.replace(path)
+
+
+class Run:
+    """The entries of a sweep, of `available` in all. Stored ones count if they had the same `conditions`."""
+
+    def __init__(self, name, available, **conditions):
+        stored = load(name)
+        resumes = stored and all(stored.get(key) == value for key, value in conditions.items())
+        self.entries = stored["entries"] if resumes else {}
+        self._name, self._header = name, conditions | {"available": available}
+
+    def add(self, entries):
+        self.entries |= entries
+        save(self._name, self._header | {"entries": self.entries})
 
 
 def write_junit(name, entries, faults):

@@ -1,43 +1,16 @@
 """Take architectures through their trials, on the versions that are installed."""
 
 import argparse
-import contextlib
-import gc
-import io
-import os
 import sys
-import warnings
-
-# Set before the imports: no model may download, and autograd's GPU threads do not survive a fork.
-os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
-
-import torch
-import transformers
 
 from matrix import results, verdicts
-from matrix.isolation import Lost, isolated
+from matrix.driver import architectures, sweep
 from matrix.trials import examine
 from matrix.versions import expect, imported
-from outsan.testing.tasks import TASKS, auto_classes
+from outsan.testing.tasks import TASKS
 
 # The shares that `tiny_model` must build, of the causal and seq2seq entries and of the others.
 REACH = (0.95, 0.85)
-
-
-def architectures(tasks):
-    """The tasks of each model type in the installed transformers."""
-    found = {}
-    for task in tasks:
-        names = {name for auto in auto_classes(task) for name in auto._model_mapping._model_mapping}
-        for name in names:
-            found.setdefault(name, []).append(task)
-    return dict(sorted(found.items()))
-
-
-def examine_type(model_type, tasks, verbose=False):
-    errors = sys.stderr if verbose else io.StringIO()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors):
-        return {f"{model_type}/{task}": examine(model_type, task) for task in tasks}
 
 
 def parse():
@@ -61,45 +34,42 @@ def parse():
 
 def main():
     options, selected = parse()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    torch.set_num_threads(1)  # A fork does not inherit a pool of threads, and hangs waiting for it.
     versions = {name: imported(name) for name in ("python", "torch", "transformers", "accelerate")}
     exceptions = verdicts.known_exceptions(versions)
-    run = results.load(options.name)
-    if not run or run["versions"] != versions:
-        run = {"versions": versions, "entries": {}}
-    entries = run["entries"]
-    run["available"] = sum(map(len, architectures(TASKS).values()))
+    run = results.Run(options.name, sum(map(len, architectures().values())), versions=versions)
+    entries, red = run.entries, set()
 
     def faults(key):
         return verdicts.faults(key, entries[key], exceptions)
 
-    # Do the lazy imports once, here, and keep the collector from touching the pages that forks share.
-    examine_type("llama", ["causal"])
-    gc.freeze()
+    def due(model_type):
+        """The tasks to examine, by the keys of their entries."""
+        keys = {f"{model_type}/{task}": task for task in selected[model_type]}
+        green = {key for key in keys if options.resume and key in entries and not faults(key)}
+        return {key: task for key, task in keys.items() if key not in green}
 
-    red = []
-    for model_type, tasks in selected.items():
-        keys = {task: f"{model_type}/{task}" for task in tasks}
-        green = [task for task, key in keys.items() if key in entries and not faults(key)]
-        if due := [task for task in tasks if not (options.resume and task in green)]:
-            try:
-                entries |= isolated(examine_type, model_type, due, options.verbose)
-            except Lost as error:
-                entries |= {keys[task]: {"lost": str(error), "trials": {}} for task in due}
-            results.save(options.name, run)
-        problems = [f"{key}: {fault}" for key in keys.values() for fault in faults(key)]
-        # Among hundreds of types some cannot be built, but one that was asked for by name has to be.
-        if (
-            options.types
-            and not problems
-            and verdicts.never_built({key: entries[key] for key in keys.values()})
-        ):
-            problems = [f"{key}: not built: {entries[key]['build']}" for key in keys.values()]
+    def report(model_type, problems):
         for problem in problems:
+            red.add(model_type)
             print(problem, flush=True)
-        red += [model_type] * bool(problems)
+
+    def store(model_type, found):
+        run.add(found)
+        report(model_type, [f"{key}: {fault}" for key in found for fault in faults(key)])
+
+    sweep(
+        lambda model_type: {key: examine(model_type, task) for key, task in due(model_type).items()},
+        list(filter(due, selected)),
+        warm_up=lambda: examine("llama", "causal"),
+        lost=lambda model_type, reason: {key: {"lost": reason, "trials": {}} for key in due(model_type)},
+        store=store,
+        verbose=options.verbose,
+    )
+    # Among hundreds of types some cannot be built, but one that was asked for by name has to be.
+    for model_type in sorted(selected.keys() - red) if options.types else ():
+        own = {key: entries[key] for key in (f"{model_type}/{task}" for task in selected[model_type])}
+        if verdicts.never_built(own):
+            report(model_type, [f"{key}: not built: {entry['build']}" for key, entry in own.items()])
 
     results.write_junit(options.name, entries, {key: faults(key) for key in entries})
     shares = verdicts.reach({key: entry for key, entry in entries.items() if key.split("/")[0] in selected})

@@ -5,29 +5,16 @@ python -m matrix.drift.steps compare OLD [TYPE...]    # in the newer: load that 
 """
 
 import argparse
-import contextlib
-import gc
-import io
 import json
-import os
-import warnings
 
-# Set before the imports: no model may download, and autograd's GPU threads do not survive a fork.
-os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+from matrix import driver, results
 
+# isort: split
 import torch
 import transformers
 
-from matrix.isolation import Lost, isolated
-from matrix.results import DRIFT
-from outsan.testing import tasks
 from outsan.versions import checkpoints
 from outsan.versions.results import Incomparable, Result, one_line
-
-
-def model_types():
-    autos = (auto for task in tasks.TASKS for auto in tasks.auto_classes(task))
-    return sorted({name for auto in autos for name in auto._model_mapping._model_mapping})
 
 
 def record(folder):
@@ -60,32 +47,16 @@ def compare(folder):
     return result
 
 
-def quietly(step, folder):
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return step(folder)
-
-
-def warm_up():
-    """Do the lazy imports once, and keep the collector from touching the pages that forks share."""
-    folder = DRIFT / "warm-up" / transformers.__version__ / "llama"
-    quietly(record, folder)
-    gc.freeze()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["record", "compare"])
     parser.add_argument("old", help="the older release")
     parser.add_argument("types", nargs="*", help="default: all")
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    torch.set_num_threads(1)  # A fork does not inherit a pool of threads, and hangs waiting for it.
 
-    root = DRIFT / options.old
-    root.mkdir(parents=True, exist_ok=True)
+    root = results.DRIFT / options.old
     if options.step == "record":
-        (root / "types.json").write_text(json.dumps(model_types()))
+        results.write(root / "types.json", list(driver.architectures()))
     names = [
         name for name in json.loads((root / "types.json").read_text()) if name in (options.types or [name])
     ]
@@ -94,18 +65,20 @@ def main():
     else:
         step, file = compare, "result.json"
         names = [name for name in names if (root / name / "record.pt").exists()]
-    if due := [root / name for name in names if not (root / name / file).exists()]:
-        warm_up()
-    for folder in due:
-        folder.mkdir(exist_ok=True)
-        try:
-            result = isolated(quietly, step, folder, seconds=600)
-        except Lost as error:
-            result = Result(transformers.__version__, reason=str(error))
-        (folder / "draft").write_text(json.dumps(result.to_dict()))
-        (folder / "draft").replace(folder / file)
+
+    def store(name, result):
+        results.write(root / name / file, result.to_dict())
         if result.verdict != "same":
-            print(f"{options.step} {options.old}, {folder.name}: {result.verdict}", flush=True)
+            print(f"{options.step} {options.old}, {name}: {result.verdict}", flush=True)
+
+    driver.sweep(
+        lambda name: step(root / name),
+        [name for name in names if not (root / name / file).exists()],
+        warm_up=lambda: record(results.DRIFT / "warm-up" / transformers.__version__ / "llama"),
+        lost=lambda _, reason: Result(transformers.__version__, reason=reason),
+        store=store,
+        seconds=600,
+    )
 
 
 if __name__ == "__main__":
