@@ -142,7 +142,7 @@ def _check_cross_heads(layers: list[Parts], config: Any) -> None:
     own = [parts["key"].shape[1] for at, parts in enumerate(layers) if "key" in parts and at not in images]
     for index, parts in enumerate(layers):
         for name in ATTENTION if index in images else CROSS_ATTENTION:
-            if name in parts and parts[name].shape[1] == 1 < min(own, default=1):
+            if name in parts and parts[name].shape[1] == 1 and min(own, default=1) > 1:
                 raise misfit(index, f"has a {name} with 1 head", f"self-attention has {min(own)} heads")
 
 

@@ -271,8 +271,9 @@ class _SelectedRows(_Rows):
                 return torch.where(kept, kept.cumsum(0) + (start - 1), -1)
             first = torch.where(kept, (first[:, None] + torch.arange(each, device="cpu")).view(-1), -1)
         rows = first.tolist()
-        adjacent = not rows or (rows[0] >= 0 and rows == list(range(rows[0], rows[0] + len(rows))))
-        return first if not adjacent else rows[0] if rows else 0
+        start: int = rows[0] if rows else 0
+        adjacent = start >= 0 and rows == list(range(start, start + len(rows)))
+        return start if adjacent else first
 
 
 def _breaks_up_a_batch(records: Sequence[BatchRecord], sizes: dict[Layout, int], order: Tensor) -> bool:

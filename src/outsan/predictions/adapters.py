@@ -15,7 +15,8 @@ def in_use(model: nn.Module) -> list[Any]:
     found: list[Any] = []
     for layer in _layers(model):
         active, scales = layer._active_adapter, getattr(layer, "scaling", None)
-        names = [] if layer._disable_adapters else [active] if isinstance(active, str) else active
+        active = [active] if isinstance(active, str) else active
+        names = [] if layer._disable_adapters else active
         found.append([[name, scales.get(name) if isinstance(scales, dict) else None] for name in names])
     for module in model.modules():
         if "prompt_encoder" in module._modules and "active_adapter" in vars(module):  # Learned prompts.

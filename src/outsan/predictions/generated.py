@@ -66,9 +66,8 @@ class Generation:
         if _penalty_skips_padding():
             blind.pop("repetition_penalty", None)
         self.sees_padding = any(self.setting(name) not in (None, value) for name, value in blind.items())
-        self.drops_end: bool | None = (
-            None if self.encoder_decoder and not self.setting("stop_strings") else False
-        )
+        may_drop_end = self.encoder_decoder and not self.setting("stop_strings")
+        self.drops_end: bool | None = None if may_drop_end else False
 
     def setting(self, name: str) -> Any:
         return self._settings.get(name)
@@ -84,16 +83,14 @@ class Generation:
 
     def is_end(self, tokens: Tensor) -> Tensor:
         ends = self.setting("eos_token_id")
-        return torch.isin(
-            tokens, torch.as_tensor([] if ends is None else ends, dtype=tokens.dtype, device="cpu")
-        )
+        ids = torch.as_tensor([] if ends is None else ends, dtype=tokens.dtype, device="cpu")
+        return torch.isin(tokens, ids)
 
     def trailing_padding(self, tokens: Tensor) -> Tensor:
         """How many padding tokens each row ends in."""
         pad = self.setting("pad_token_id")
-        real = (
-            ~self.is_end(tokens) if pad is None else tokens != pad
-        )  # `generate` then pads with an end token.
+        # Without a padding token, `generate` pads with an end token.
+        real = ~self.is_end(tokens) if pad is None else tokens != pad
         return (real.flip(1).cumsum(1) == 0).sum(1)
 
     def unclear_ending(self, tokens: Tensor, examples: int) -> int | None:
@@ -118,7 +115,8 @@ class Generated:
     def __init__(self, generation: Generation, output: Output, tokens: Tensor) -> None:
         self._generation, self._tokens, self._has_prompt = generation, tokens, output.prompt is not None
         # A decoder's start token may be its end token too, as BART's is.
-        new = tokens[:, output.prompt or int(generation.encoder_decoder) :]
+        first_new = output.prompt or (1 if generation.encoder_decoder else 0)
+        new = tokens[:, first_new:]
         ends = generation.is_end(new)
         unused = (ends.cumsum(1) - ends.long() > 0).sum(1)
         if generation.drops_end:
@@ -141,17 +139,16 @@ class Generated:
         width, each = self._tokens.shape[1], len(self._tokens) // len(self._unused)
         if keys in PER_TOKEN and not generation.preprocessed:
             # Beam search goes on scoring after the best sequence has ended.
-            return not generation.beams, rows[
-                :, : rows.shape[1] - self._unused[slot] * (not generation.beams)
-            ]
+            if generation.beams:
+                return False, rows
+            return True, rows[:, : rows.shape[1] - self._unused[slot]]
         own = self._tokens[slot * each : (slot + 1) * each]
         if generation.preprocessed or rows.ndim != 2 or not torch.equal(rows[:, :width], own):
             return False, rows
         rows = rows[:, : width - self._unused[slot]]  # The trainer's step has padded them further.
         if self._has_prompt and prompt is not None:
-            rows = torch.cat(
-                [rows[:, prompt.left : prompt.length - prompt.right], rows[:, prompt.length :]], 1
-            )
+            unpadded = rows[:, prompt.left : prompt.length - prompt.right]
+            rows = torch.cat([unpadded, rows[:, prompt.length :]], 1)
         return True, rows
 
     def is_as_alone(self, slot: int, prompt: Span | None) -> bool:
@@ -160,7 +157,6 @@ class Generated:
         if prompt is None or not (prompt.left or prompt.right):
             return not generation.depends_on_batch
         # `max_length` counts a prompt's padding, so the example would go on for longer alone.
-        cut_short = (
-            self._has_prompt and generation.setting("max_new_tokens") is None and not self._ended[slot]
-        )
+        counts_prompt = self._has_prompt and generation.setting("max_new_tokens") is None
+        cut_short = counts_prompt and not self._ended[slot]
         return not (generation.depends_on_batch or generation.sees_padding or cut_short)

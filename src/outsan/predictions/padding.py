@@ -78,9 +78,10 @@ class PaddingRule(NamedTuple):
     def having_seen(self, shape: tuple[int, ...], axis: str, length: int, new_length: int) -> PaddingRule:
         """The rule, given that the value had `shape` when `axis` went from `length` to `new_length`."""
         changes = [new - old for new, old in zip(shape, self.shape, strict=False)]
-        following = [dim for dim, grown in enumerate(changes) if grown == new_length - length != 0]
+        following = [dim for dim, grown in enumerate(changes) if grown and grown == new_length - length]
         follows = self.follows | {dim: (axis, self.shape[dim] - length) for dim in following}
-        return PaddingRule(self.shape, follows, self.irregular or len(following) < sum(map(bool, changes)))
+        unexplained = any(grown and dim not in following for dim, grown in enumerate(changes))
+        return PaddingRule(self.shape, follows, self.irregular or unexplained)
 
     def explains(self, tensor: Tensor, own: Mapping[str, Span]) -> bool:
         """Whether it is known where the padding of this tensor is."""
@@ -105,9 +106,8 @@ class PaddingRule(NamedTuple):
         for dim, (axis, extra) in self.follows.items():
             if axis in own and tensor.shape[dim : dim + 1] == (own[axis].length + extra,):
                 left = own[axis].left if extra <= 0 else 0
-                tensor = tensor[
-                    (*[slice(None)] * dim, slice(left, max(tensor.shape[dim] - own[axis].right, 0)))
-                ]
+                unpadded = slice(left, max(tensor.shape[dim] - own[axis].right, 0))
+                tensor = tensor[(*[slice(None)] * dim, unpadded)]
         return tensor
 
 

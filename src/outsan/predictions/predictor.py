@@ -181,10 +181,10 @@ class Predictor:
             candidates = (status.padding[kind] for status in statuses if kind in status.padding)
             amount, position = max(candidates, key=lambda candidate: candidate[0])
             left = kind == "input" and any(status.left for status in statuses)
-            self._left_checks += left
-            if amount > 2 * self._checked.get(kind, -1) or (
-                left and self._left_checks <= _LEFT_PADDED_CHECKS
-            ):
+            if left:
+                self._left_checks += 1
+            doubled = amount > 2 * self._checked.get(kind, -1)
+            if doubled or (left and self._left_checks <= _LEFT_PADDED_CHECKS):
                 self._checked[kind] = max(amount, self._checked.get(kind, 0))
                 due.add(position)
         return due

@@ -74,7 +74,8 @@ class BatchRunner:
         self.included: set[str] = set()  # What `compute_metrics` gets besides predictions and labels.
         if trainer.compute_metrics is not None:
             self.included.update(getattr(trainer.args, "include_for_metrics", None) or ())
-            self.included.update(["inputs"] * getattr(trainer.args, "include_inputs_for_metrics", False))
+            if getattr(trainer.args, "include_inputs_for_metrics", False):
+                self.included.add("inputs")
 
     def new_step(self) -> PredictionStep:
         return PredictionStep(self.trainer, self.options, for_exact_loss=self.exact_loss is not None)
@@ -100,13 +101,8 @@ class BatchRunner:
         overrides.set(trainer, **{PredictionStep.NEXT: step})
         loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
         # Before preprocessing, which may edit the logits and labels in place.
-        terms = None
-        if (
-            self.exact_loss
-            and loss is not None
-            and self._loss_only
-            and lacks_scores(step.scored.output, given)
-        ):
+        terms, may_be_fused = None, loss is not None and self._loss_only
+        if self.exact_loss and may_be_fused and lacks_scores(step.scored.output, given):
             terms = self.exact_loss.confirm_again(again, given)  # A fused loss, such as Liger's.
         elif self.exact_loss:
             terms = self.exact_loss.confirm(loss, step.scored, given)
@@ -126,7 +122,7 @@ class BatchRunner:
         elif step.generated:
             # `generate` gives scores as a tuple with one entry per token. As one tensor, they can be padded.
             for keys, node in list(nodes(values.get("predictions"), ("predictions",))):
-                if type(node) is tuple and len({getattr(each, "shape", None) for each in node} ^ {None}) == 2:
+                if type(node) is tuple and _are_tensors_of_one_shape(node):
                     values = replace(values, keys, torch.stack(node, 1))
                     stacked.add(keys)
         if values and "inputs" in self.included and (main := given.get(main_input(trainer))) is not None:
@@ -135,10 +131,8 @@ class BatchRunner:
             if getattr(trainer.args, "batch_eval_metrics", False):
                 # Trainer then passes the whole batch, but only this rank's.
                 wanted = given if self.ranks.size > 1 else None
-            if (
-                wanted is not None
-                and (plain := cleaning.convertible(wanted, ("inputs",), options)) is not None
-            ):
+            plain = None if wanted is None else cleaning.convertible(wanted, ("inputs",), options)
+            if plain is not None:
                 values["inputs"] = _detached(plain)
         if values and options.per_example:
             lists |= dict.fromkeys(step.named_lists(values), True)
@@ -188,6 +182,10 @@ class BatchRunner:
         return restore_on_exit(run)
 
 
+def _are_tensors_of_one_shape(values: tuple[Any, ...]) -> bool:
+    return all(isinstance(each, Tensor) for each in values) and len({each.shape for each in values}) == 1
+
+
 def _detached(values: Plain) -> Plain:
     return map_leaves(Tensor.detach, values)
 
@@ -203,7 +201,8 @@ def preserve_attributes(trainer: Any, overrides: Overrides) -> None:
 def _copied(value: Any, depth: int) -> Any:
     if not depth or not isinstance(value, dict | list | set):
         return value
-    twin = copy.copy(value)
-    for key in () if isinstance(value, set) else value if isinstance(value, dict) else range(len(value)):
-        twin[key] = _copied(value[key], depth - 1)  # type: ignore[index]
+    twin: Any = copy.copy(value)
+    if not isinstance(value, set):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = _copied(item, depth - 1)
     return twin

@@ -127,7 +127,7 @@ def _dimensions(part: Any) -> int:
     """How many dimensions a part of a subscript selects from."""
     if isinstance(part, Tensor) and part.dtype in (torch.bool, torch.uint8):
         return part.ndim
-    return int(not (part is None or part is Ellipsis or isinstance(part, bool)))
+    return 0 if part is None or part is Ellipsis or isinstance(part, bool) else 1
 
 
 _ALONG = ("gather", "index_add", "index_copy", "index_select", "scatter", "scatter_add", "scatter_reduce")

@@ -109,18 +109,20 @@ def convertible(value: Any, keys: Keys, options: Options | None) -> Plain:
         limits.enforce(value, into_caches=False)
     lost: list[tuple[Keys, Unknown]] = []
     rest = _without_unknown(value, keys, lost)
-    for where, unknown in lost if options else ():
-        assert options is not None
+    if options is not None:
+        _warn_of_dropped(lost, options)
+    return sanitize({0: rest}, copy=False, detach=False).get(0)
+
+
+def _warn_of_dropped(lost: list[tuple[Keys, Unknown]], options: Options) -> None:
+    for where, unknown in lost:
         cure = (
-            f", or confirm with keep, or with patch's drop={dotted(where)!r}"
-            if keys[0] not in _NO_PATH
-            else ""
+            "" if where[0] in _NO_PATH else f", or confirm with keep, or with patch's drop={dotted(where)!r}"
         )
         # The same field of each example in a list is one subject.
         subject = (*where[:1], *(key for key in where[1:] if not isinstance(key, int)))
         kind = type(unknown.value).__name__
         options.warn("dropped", subject, where=place(where), kind=kind, advice=unknown.advice + cure)
-    return sanitize({0: rest}, copy=False, detach=False).get(0)
 
 
 def _without_unknown(value: Any, keys: Keys, lost: list[tuple[Keys, Unknown]]) -> Any:
@@ -133,9 +135,8 @@ def _without_unknown(value: Any, keys: Keys, lost: list[tuple[Keys, Unknown]]) -
     before = len(lost)
     children = {key: _without_unknown(child, (*keys, key), lost) for key, child in entries(node)}
     if len(lost) > before and all(child is None for child in children.values()):
-        lost[before:] = [
-            (keys, lost[before][1])
-        ]  # A list of texts goes as a whole, or its length would stay.
+        # A list of texts goes as a whole, or its length would stay.
+        lost[before:] = [(keys, lost[before][1])]
         return None
     return children if type(node) is dict else type(node)(children.values())
 
@@ -148,7 +149,7 @@ def predictions(returned: Any, options: Options) -> Plain:
             for position, value in enumerate(returned)
         ]
         left = [value for value in values if value is not None]
-        if len(left) == 1 < len(values):
+        if len(left) == 1 and len(values) > 1:
             return left[0]
         return left if isinstance(returned, list) else tuple(left)
     plain = convertible(returned, ("predictions",), options)

@@ -58,10 +58,8 @@ class EvaluationPass:
         self.metrics_at_each_step = getattr(args, "batch_eval_metrics", False)
         self._concatenated = getattr(args, "eval_do_concat_batches", True)
         self._kept = predicting or not self.metrics_at_each_step
-        declared, generating = (
-            self._options.per_example is not None,
-            getattr(args, "predict_with_generate", False),
-        )
+        declared = self._options.per_example is not None
+        generating = getattr(args, "predict_with_generate", False)
         self._measurements = Measurements(
             self._probe, self._options.warn, declared=declared, generating=generating
         )
@@ -134,9 +132,9 @@ class EvaluationPass:
 
     def _lasting(self, values: Plain) -> Plain:
         """`values` without the inputs, if only the metrics of their own step read those."""
-        return {
-            name: each for name, each in values.items() if name != "inputs" or not self.metrics_at_each_step
-        }
+        if not self.metrics_at_each_step:
+            return values
+        return {name: each for name, each in values.items() if name != "inputs"}
 
     def _both_losses(self, batch: LoadedBatch, examples: int) -> Tensor:
         """For each example, its batch's loss and its own. A later batch may decide which is reported."""
@@ -159,9 +157,8 @@ class EvaluationPass:
             )
         if isinstance(found, list):
             loss, collate = self.loss, partial(self._loader.collate, found)
-            found = self._runner.probe(
-                collate, lambda b: b.terms.total(1, 1) if b.terms else loss.failure
-            ) or (0.0, 0)
+            total = self._runner.probe(collate, lambda b: b.terms.total(1, 1) if b.terms else loss.failure)
+            found = total or (0.0, 0)
         if isinstance(found, str):
             self.loss = self._runner.exact_loss = None
             do_without_exact_loss(self._options, found)
@@ -195,7 +192,8 @@ class EvaluationPass:
     def _finished(self, values: Plain) -> Plain:
         """Stored `values` in the form that the loop is to get."""
         if "losses" in values:
-            values = values | {"losses": values["losses"][:, int(self.loss is not None)].contiguous()}
+            stock, exact = values["losses"].unbind(1)
+            values = values | {"losses": (stock if self.loss is None else exact).contiguous()}
         for keys, node in list(nodes(values)) if self._stacked else ():
             values = replace(values, keys, node.unbind(1)) if keys in self._stacked else values
         return values

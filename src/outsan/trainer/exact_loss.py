@@ -31,7 +31,7 @@ class Terms(NamedTuple):
 
     def total(self, real: int, examples: int) -> tuple[float, int] | None:
         """Both, added up over the first `real` of its `examples`. None if its rows are not examples."""
-        if real != examples != len(self.sums):
+        if real != examples and len(self.sums) != examples:
             return None
         rows = None if real == examples else real
         return sum(self.sums.tolist()[:rows]), sum(self.counts.tolist()[:rows])
@@ -163,7 +163,7 @@ class ExactLoss:
 
     def _fit(self, candidate: _Candidate, reported: float, scored: Scored) -> _Fit:
         items = scored.items.flatten()[0].item() if isinstance(scored.items, Tensor) else scored.items
-        if not any(each.counts.tolist().count(0) < len(each.counts) for each in candidate.rows):
+        if not any(any(each.counts.tolist()) for each in candidate.rows):
             # The mean of nothing is NaN in torch, and 0 in TRL.
             return _Fit(0.0 if math.isnan(reported) or not reported or _aux(scored) else math.inf, 1.0, 0.0)
         slack = candidate.losses[0].slack

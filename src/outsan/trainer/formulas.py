@@ -114,7 +114,7 @@ def _cross_entropy(
             if any(wanted[piece]):  # Padding and prompts are often most of a batch.
                 values[piece] = _negative_log_probs(rows[piece], indices[piece], smoothing)
     # On a CPU, torch adds the probabilities up in a few sequences, and each addition may lose the smaller.
-    slack = 3e-6 + rows.is_cpu * classes * _EPSILON / 8
+    slack = 3e-6 + (classes * _EPSILON / 8 if rows.is_cpu else 0)
     return Losses(values.cpu().view(batch, -1).where(counted, 0.0), counted, slack, shifted and not prefix)
 
 

@@ -92,7 +92,8 @@ class Measurements:
                 if splits.get(keys) is None and (keys in splits or self._is_number(keys, node)):
                     raise HoldsFillers(keys, filled)
         for keys, split in splits.items() if sort else ():
-            if split.blocks > 1 if split else not self._is_per_batch(keys):
+            sortable = split.blocks == 1 if split else self._is_per_batch(keys)
+            if not sortable:
                 raise Unsortable(f"the rows of {place(keys)} cannot be sorted by example")
         lists = [keys for keys in splits if self.lists.get(keys)]
         layouts = {record.layout for record in records}
@@ -152,7 +153,8 @@ class Measurements:
         seen = [
             (count, len(node)) for count, node in _at(keys, self._batches + self._probed) if _is_list(node)
         ]
-        each = max(seen)[1] // max(seen)[0]
+        most_examples, their_entries = max(seen)
+        each = their_entries // most_examples
         for examples, entries in seen:
             if entries != (each or 1) * examples:
                 self._uneven_lists[keys] = f"a batch of {examples} has {entries}"

@@ -218,10 +218,8 @@ class PredictionStep:
             return output
         cleaned = cleaning.safe_output(output, self._ignored, self._options)
         if not self.generated:
-            self.output, self._source = (
-                output,
-                dict(cleaned.items()) if isinstance(cleaned, dict) else cleaned,
-            )
+            self.output = output
+            self._source = dict(cleaned.items()) if isinstance(cleaned, dict) else cleaned
         return cleaned
 
     def _spare_copies(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

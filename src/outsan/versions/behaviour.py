@@ -104,12 +104,11 @@ def report(result: Result, kind: Kind, messages: Mapping[str, str], cause: str) 
         path, message = next(iter(messages.items()))
         more = f"; {len(messages) - 1} more differ" if len(messages) > 1 else ""
         earlier = [each for each in result.differences if each.kind in ("weight", "output")]
-        # Another loss does not explain other tokens.
-        earlier = [each for each in earlier if kind != "tokens" or each.path != "loss"]
-        earlier = [] if kind == "update" else earlier
-        result.differences.append(
-            Discrepancy(kind, path, message + more, earlier[0].cause if earlier else cause)
-        )
+        if kind == "tokens":  # Another loss does not explain other tokens.
+            earlier = [each for each in earlier if each.path != "loss"]
+        if earlier and kind != "update":
+            cause = earlier[0].cause
+        result.differences.append(Discrepancy(kind, path, message + more, cause))
 
 
 def describe(expected: Tensor, found: Tensor, *, rtol: float, atol: float) -> str:

@@ -82,7 +82,8 @@ def pins(version: str) -> list[str]:
     release = lookup(version)
     is_minor = version.count(".") == 1
     if release is None:
-        return [f"transformers=={version}{'.*' * is_minor}", f"accelerate>={RELEASES[-1].accelerate}"]
+        wanted = f"{version}.*" if is_minor else version
+        return [f"transformers=={wanted}", f"accelerate>={RELEASES[-1].accelerate}"]
     # transformers took up NumPy 2 in 4.43, and accelerate in 0.34.
     numpy = ["numpy<2"] if numbers(release.accelerate) < (0, 34) else []
     patch = release.transformers if is_minor else version

@@ -170,6 +170,7 @@ def redraw(model: nn.Module) -> None:
         # Experts are stacked matrices. A frozen matrix is a table that the model computes, such as sinusoids.
         if weight.requires_grad and weight.ndim >= 2 and (name.endswith("weight") or "experts" in name):
             fan_in = weight.shape[-1] if "experts" in name else weight.shape[1:].numel()
-            # A padding token's embedding stays zero, as it is in pretrained models.
-            used = weight.any(dim=-1, keepdim=True) if "embed" in name else 1
-            weight.data = used * torch.randn(weight.shape, generator=generator) / max(fan_in, 1) ** 0.5
+            values = torch.randn(weight.shape, generator=generator) / max(fan_in, 1) ** 0.5
+            if "embed" in name:  # A padding token's embedding stays zero, as it is in pretrained models.
+                values = values.where(weight.any(dim=-1, keepdim=True), 0)
+            weight.data = values
