@@ -50,35 +50,24 @@ class Selection:
 
     def prune(self, keep: tuple[str, ...] | None = None) -> Any:
         """The output with None in place of every excluded value."""
-        kept: set[Keys] = {()}
+        self._kept: set[Keys] = {()}
         if keep is not None:
-            kept = {match.keys for path in keep if (match := self.require(path))}
-        above_kept = {keys[:depth] for keys in kept for depth in range(len(keys))} | {()}
-        above_dropped = {keys[:depth] for keys in self._dropped for depth in range(len(keys))}
-        return self._prune((), self._output, False, kept, above_kept, above_dropped)
+            self._kept = {match.keys for path in keep if (match := self.require(path))}
+        self._above_kept = {keys[:depth] for keys in self._kept for depth in range(len(keys))} | {()}
+        self._above_dropped = {keys[:depth] for keys in self._dropped for depth in range(len(keys))}
+        return self._prune((), self._output, False)
 
     # A method, because a recursive closure is a reference cycle, which would keep the output's tensors alive.
-    def _prune(
-        self,
-        keys: Keys,
-        value: Any,
-        inside_kept: bool,
-        kept: set[Keys],
-        above_kept: set[Keys],
-        above_dropped: set[Keys],
-    ) -> Any:
-        inside_kept = inside_kept or keys in kept
-        if keys in self._dropped or not (inside_kept or keys in above_kept):
+    def _prune(self, keys: Keys, value: Any, inside_kept: bool) -> Any:
+        inside_kept = inside_kept or keys in self._kept
+        if keys in self._dropped or not (inside_kept or keys in self._above_kept):
             return None
-        if inside_kept and keys not in above_dropped:
+        if inside_kept and keys not in self._above_dropped:
             return self._nodes.get(keys, value)
         node = self._open(keys, value)
         if type(node) not in CONTAINERS:
             return None
-        children = [
-            self._prune((*keys, key), child, inside_kept, kept, above_kept, above_dropped)
-            for key, child in entries(node)
-        ]
+        children = [self._prune((*keys, key), child, inside_kept) for key, child in entries(node)]
         return dict(zip(node, children, strict=True)) if type(node) is dict else type(node)(children)
 
     def _open(self, keys: Keys, value: Any) -> Any:

@@ -19,11 +19,8 @@ from outsan.trainer.prediction_step import main_input
 
 
 def is_indexable(dataset: Any) -> bool:
-    return (
-        hasattr(dataset, "__len__")
-        and hasattr(dataset, "__getitem__")
-        and not isinstance(dataset, IterableDataset)
-    )
+    has_rows = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return has_rows and not isinstance(dataset, IterableDataset)
 
 
 def parse_columns(columns: str | Iterable[str] | Mapping[str, str]) -> dict[str, str]:
@@ -41,9 +38,9 @@ def _collate(collator: Callable[[Any], Any], hidden: set[str], examples: Any) ->
     return collator(examples)
 
 
-def _collate_with_sizes(collate: Callable[[Any], Any], examples: Any) -> tuple[Any, list[int]]:
+def _collate_with_sizes(collator: Callable[[Any], Any], hidden: set[str], examples: Any) -> tuple[Any, Any]:
     sizes = list(map(_size, examples))  # First, since a collator may pad the examples in place.
-    return collate(examples), sizes
+    return _collate(collator, hidden, examples), sizes
 
 
 def _size(value: Any) -> int:
@@ -110,7 +107,7 @@ class Examples:
                 identity = (last, digest([latest[first], latest[last]]) if shards > 1 else None)
                 batches = _deal(list(latest), shards)
                 own = fetch(self._window, dataset_positions(batches[shard]))
-                yield Round(batches, *self._with_sizes()(own), identity)
+                yield Round(batches, *_collate_with_sizes(self._collator, self._hidden, own), identity)
         elif wanted:
             self._check(wanted[0])
             steps = range(0, len(wanted), size)
@@ -118,7 +115,7 @@ class Examples:
             loader = DataLoader(
                 self._inputs,
                 batch_sampler=list(own),
-                collate_fn=self._with_sizes(),
+                collate_fn=partial(_collate_with_sizes, self._collator, self._hidden),
                 num_workers=self._args.dataloader_num_workers,
                 generator=torch.Generator(),  # Or it would draw a seed from the program's generator.
             )
@@ -130,9 +127,6 @@ class Examples:
 
     def sizes(self, positions: Sequence[int]) -> list[int]:
         return list(map(_size, fetch(self._inputs, positions)))
-
-    def _with_sizes(self) -> Callable[[Any], tuple[Any, list[int]]]:
-        return partial(_collate_with_sizes, partial(_collate, self._collator, self._hidden))
 
     def columns(self, positions: Sequence[int]) -> list[dict[str, Any]]:
         """The requested columns of some examples. One that an example does not have is left out."""

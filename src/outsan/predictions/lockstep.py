@@ -30,11 +30,11 @@ class Lockstep:
         self._ranks, self._next = ranks, partial(next, rounds, None)
         self._failure: Exception | None = None
         self._upcoming: Round | None = None
-        self._notes: Sequence[RankStatus] = ()
+        self.notes: Sequence[RankStatus] = ()  # Every rank's, from the latest exchange.
 
     def __iter__(self) -> Iterator[Round]:
         self._upcoming = self.attempt(self._next)
-        self.hear(self._ranks.all_gather(self.note(), "is reading its first batch"))
+        self.notes = self._ranks.all_gather(self.note(), "is reading its first batch")
         while current := self._agreed():
             self._upcoming = self.attempt(self._next)
             yield current
@@ -51,13 +51,10 @@ class Lockstep:
     def note(self) -> RankStatus:
         return RankStatus(self._failure is not None, self._upcoming and self._upcoming.identity)
 
-    def hear(self, notes: Sequence[RankStatus]) -> None:
-        self._notes = notes
-
     def _agreed(self) -> Round | None:
-        if self._ranks.size == 1 or any(note.failed for note in self._notes):
+        if self._ranks.size == 1 or any(note.failed for note in self.notes):
             self._ranks.run(self._raise)
-        if self._ranks.size > 1 and any(note != self._notes[0] for note in self._notes):
+        if self._ranks.size > 1 and any(note != self.notes[0] for note in self.notes):
             raise OutsanValueError(
                 "The ranks read different examples from this dataset, so some would be lost. predict divides "
                 "the examples itself: give every rank the whole dataset, with the same order and seed."

@@ -208,13 +208,7 @@ class _Run:
         def store(positions: list[int], values: list[dict[str, Any]]) -> None:
             self._require_free({name for example in values for name in example})
             rows = zip(positions, values, examples.columns(positions), strict=True)
-            writer.add(
-                [
-                    encode(position, own | columns)
-                    for position, own, columns in rows
-                    if position >= 0 and stores
-                ]
-            )
+            writer.add([encode(at, own | columns) for at, own, columns in rows if at >= 0 and stores])
 
         hidden = trainer.args.disable_tqdm or ranks.rank > 0
         with tqdm(

@@ -64,14 +64,13 @@ class Predictor:
         self._runner, self.ranks, self._examples = runner, runner.ranks, examples
         self.generating = generation is not None
         self.prompts = self.generating and not runner.encoder_decoder
-        self.samples = generation is not None and bool(
-            generated.Generation(trainer, generation).setting("do_sample")
-        )
+        settings = None if generation is None else generated.Generation(trainer, generation)
+        self.samples = settings is not None and bool(settings.setting("do_sample"))
         self.preprocesses = runner.preprocesses
         self.agreement = Agreement(rounding(trainer), trainer.label_names or ["labels"])
         self._sides = Sides(examples.collate, runner.encoder_decoder, self.prompts)
         self._probes = Probes(runner, self.collate)
-        self._splitter = Splitter(self._probes, runner, generation)
+        self._splitter = Splitter(self._probes, runner, settings)
         self._checked: dict[str, int] = {}  # The most padding that a checked example has had.
         self._left_checks = self._steps = 0
         kept = () if runner.preprocesses else runner.options.keep or ()
@@ -169,7 +168,7 @@ class Predictor:
     def _hear(self, statuses: list[_Status], lockstep: Lockstep | None) -> None:
         self._steps += 1
         if lockstep is not None:
-            lockstep.hear([status.note for status in statuses if status.note])
+            lockstep.notes = [status.note for status in statuses if status.note]
         for status in statuses:
             known = status.absent if self.absent is None else self.absent
             self.absent = {path: why for path, why in status.absent.items() if path in known}

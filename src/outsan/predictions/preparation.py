@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from outsan.errors import OutsanValueError
@@ -40,11 +39,8 @@ def prepare_model(trainer: Any, overrides: Overrides) -> Any:
     model, accelerator = trainer.model, trainer.accelerator
     for module in model.modules():
         overrides.on_exit(partial(setattr, module, "training", module.training))
-    overrides.on_exit(
-        partial(
-            setattr, trainer.callback_handler, "eval_dataloader", trainer.callback_handler.eval_dataloader
-        )
-    )
+    handler = trainer.callback_handler
+    overrides.on_exit(partial(setattr, handler, "eval_dataloader", handler.eval_dataloader))
     overrides.set(accelerator, _dataloaders=list(accelerator._dataloaders))
     if config := getattr(model, "generation_config", None):
         overrides.preserve(config)
@@ -57,9 +53,8 @@ def prepare_model(trainer: Any, overrides: Overrides) -> Any:
         if trainer.args.fp16_full_eval or trainer.args.bf16_full_eval:  # The loop casts the model in place.
             for module in model.modules():
                 overrides.on_exit(partial(module._buffers.update, dict(module._buffers)))
-            for weight in chain(
-                model.parameters(), (p.grad for p in model.parameters() if p.grad is not None)
-            ):
+            gradients = (weight.grad for weight in model.parameters() if weight.grad is not None)
+            for weight in (*model.parameters(), *gradients):
                 overrides.on_exit(partial(setattr, weight, "data", weight.data))
     prepared = restore_on_exit(partial(_model_of_first_step, trainer))
     if sharded:
@@ -84,9 +79,6 @@ def _model_of_first_step(trainer: Any, overrides: Overrides) -> Any:
 def prediction_step(trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """The trainer's step, run by the `PredictionStep` that waits on the trainer, as a patched one is."""
     if options(trainer) is None:
-        return (
-            vars(trainer)
-            .pop(PredictionStep.NEXT)
-            .run(trainer.prediction_step, model, inputs, *args, **kwargs)
-        )
+        step = vars(trainer).pop(PredictionStep.NEXT)
+        return step.run(trainer.prediction_step, model, inputs, *args, **kwargs)
     return trainer.prediction_step(model, inputs, *args, **kwargs)

@@ -26,11 +26,8 @@ _UNKNOWN = PaddingRule((), {}, True)
 class Splitter:
     """Remembers, from batch to batch, what has been measured. Every rank must measure the same records."""
 
-    def __init__(
-        self, probes: Probes, runner: PredictingRunner, generation: Mapping[str, Any] | None
-    ) -> None:
-        self._probes, self._runner, self._ranks = probes, runner, runner.ranks
-        self._generation = None if generation is None else Generation(runner.trainer, generation)
+    def __init__(self, probes: Probes, runner: PredictingRunner, generation: Generation | None) -> None:
+        self._probes, self._runner, self._ranks, self._generation = probes, runner, runner.ranks, generation
         # What it would warn of is about joining, or comes to an error or a check here.
         self._measurements = Measurements(
             self._probe, lambda *_, **__: None, declared=False, generating=generation is not None
@@ -134,12 +131,9 @@ class Splitter:
 
     def _slots(self, tree: Plain) -> list[Keys]:
         """The keys of the per-example lists in `tree`, and of the leaves outside those."""
-        outside = ((keys, node) for keys, node in nodes(tree) if not self._measurements.is_listed(keys[:-1]))
-        return [
-            keys
-            for keys, node in outside
-            if self._measurements.is_listed(keys) or type(node) not in CONTAINERS
-        ]
+        is_listed = self._measurements.is_listed
+        outside = ((keys, node) for keys, node in nodes(tree) if not is_listed(keys[:-1]))
+        return [keys for keys, node in outside if is_listed(keys) or type(node) not in CONTAINERS]
 
     def _rows(self, node: Plain, keys: Keys, slot: int, examples: int, by_path: bool) -> Plain:
         """One example's part of a batch. Each tensor still has its padding and its batch dimension."""

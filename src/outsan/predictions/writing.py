@@ -43,11 +43,8 @@ class Writer:
         self._nbytes += sum(tensor.nbytes for example in examples for tensor in example.tensors.values())
         now = time.monotonic()
         next_chance, self._added_at = 2 * now - self._added_at, now
-        if (
-            self._nbytes >= _BYTES
-            or len(self._pending) >= _EXAMPLES
-            or next_chance > self._written_at + _SECONDS
-        ):
+        is_full = self._nbytes >= _BYTES or len(self._pending) >= _EXAMPLES
+        if is_full or next_chance > self._written_at + _SECONDS:
             self._flush()
         elif examples:
             self._pending[-len(examples) :] = [example.copy() for example in examples]

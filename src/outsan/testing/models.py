@@ -52,11 +52,8 @@ def tiny_model(model_type_or_config: Any, task: str | None = None, **overrides: 
     tiny = shrink(config, overrides)
     # A multimodal type's causal model may be its text part alone, and 4.x hands it the whole config.
     text = getattr(tiny, "text_config", None)
-    if (
-        task == "causal"
-        and type(text) in auto._model_mapping
-        and tasks.offers(text)[task] == tasks.offers(tiny)[task]
-    ):
+    has_text_model = task == "causal" and type(text) in auto._model_mapping
+    if has_text_model and tasks.offers(text)[task] == tasks.offers(tiny)[task]:
         tiny = text
     tiny.architectures = tiny.architectures or []  # Iterated where a task has several classes.
     with torch.random.fork_rng(devices=[]), _parameter_limit(tiny):

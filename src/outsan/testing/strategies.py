@@ -12,6 +12,7 @@ import transformers
 from hypothesis import strategies as st
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from outsan.caches import CACHE_SPELLINGS
 from outsan.testing.batches import draw_batch
 from outsan.testing.models import tiny_model
 
@@ -115,6 +116,5 @@ def _cache_of(model_type: str, rows: int, length: int, seed: int) -> Any:
     model = _model(model_type)
     with torch.no_grad():
         output = model(**draw_batch(model, rows, length, seed), use_cache=True)
-    names = ("cache", "cache_params", "past_key_values")
     # Jamba returns none before 4.57 unless it is given one; a tuple stands for that, and is filtered out.
-    return next((value for name, value in output.items() if name in names), ())
+    return next((value for name, value in output.items() if name in CACHE_SPELLINGS), ())

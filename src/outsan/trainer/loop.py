@@ -175,13 +175,10 @@ class _Loop:
         self._in_loop, self._gather = True, partial(self._gather_function, trainer.gather_function)
         self._gathers = self._is_stock
         self._stand_ins.set(trainer, gather_function=self._gather)
-        self._stand_ins.set(
-            accelerator, pad_across_processes=partial(self._pad, accelerator.pad_across_processes)
-        )
-        for name, stand_in in (
-            ("preprocess_logits_for_metrics", self._preprocess),
-            ("compute_metrics", self._metrics),
-        ):
+        pad = partial(self._pad, accelerator.pad_across_processes)
+        self._stand_ins.set(accelerator, pad_across_processes=pad)
+        stand_ins = {"preprocess_logits_for_metrics": self._preprocess, "compute_metrics": self._metrics}
+        for name, stand_in in stand_ins.items():
             if (own := getattr(trainer, name)) is not None:
                 self._stand_ins.set(trainer, **{name: partial(stand_in, own)})
         self._stand_ins.set(trainer.args, eval_accumulation_steps=None)  # Dataset order needs one join.

@@ -345,11 +345,8 @@ def _comparable(tensor: Tensor) -> Tensor:
 
 
 def _with_more_rows(values: Plain, examples: int) -> dict[Keys, Tensor]:
-    tensors = {keys: node for keys, node in nodes(values) if isinstance(node, Tensor) and node.ndim}
-    several = {
-        keys: each for keys, each in tensors.items() if len(each) > examples and not len(each) % examples
-    }
-    return {keys: _comparable(tensor) for keys, tensor in several.items()}
+    tensors = ((keys, node) for keys, node in nodes(values) if isinstance(node, Tensor) and node.ndim)
+    return {keys: _comparable(t) for keys, t in tensors if len(t) > examples and not len(t) % examples}
 
 
 def _fitting_blocks(forwards: dict[Keys, Tensor], examples: int, values: Plain) -> dict[Keys, set[int]]:

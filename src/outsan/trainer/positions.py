@@ -27,10 +27,8 @@ def missing_positions(model: Any, inputs: Mapping[str, Any]) -> dict[str, Tensor
 def _counts_from_0(model: Any) -> bool:
     """Whether it has a table of positions like GPT-2's. RoBERTa and OPT skip padding by themselves."""
     for module in model.modules():
-        if (
-            hasattr(type(module), "config_class")
-            and "position_ids" in inspect.signature(type(module).forward).parameters
-        ):
+        cls = type(module)
+        if hasattr(cls, "config_class") and "position_ids" in inspect.signature(cls.forward).parameters:
             length = getattr(module.config, "max_position_embeddings", None)
             tables = (each for each in module.modules() if type(each) is nn.Embedding)
             tokens = module.get_input_embeddings()

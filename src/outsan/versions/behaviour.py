@@ -169,12 +169,8 @@ def of_gradients(
     largest = {name: magnitude(expected[name]) for name in names}
     # A gradient that is zero in theory, as that of a key's bias is, holds only the rounding of larger ones.
     floor = max(largest.values(), default=0) / 100
-    messages = {
-        name: describe(
-            expected[name], found[name], rtol=0, atol=_GRADIENT_TOLERANCE * max(largest[name], floor)
-        )
-        for name in names
-    }
+    limits = {name: _GRADIENT_TOLERANCE * max(largest[name], floor) for name in names}
+    messages = {name: describe(expected[name], found[name], rtol=0, atol=limits[name]) for name in names}
     return {name: message for name, message in messages.items() if message}
 
 

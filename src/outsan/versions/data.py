@@ -77,11 +77,10 @@ def changed(expected: Fields, found: Fields) -> dict[str, str]:
         if expected[field].keys() != found[field].keys():
             messages[field] = "the dataset has another number of rows"
             continue
-        comparisons = (
-            (place, compare(value, found[field][place])) for place, value in expected[field].items()
-        )
-        if first := next(((place, each) for place, each in comparisons if not each.ok), None):
-            messages[field] = f"in {first[0]}, {first[1].differences[0].message}"
+        for place, value in expected[field].items():
+            if differences := compare(value, found[field][place]).differences:
+                messages[field] = f"in {place}, {differences[0].message}"
+                break
     return messages
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import subprocess
@@ -30,6 +31,12 @@ for name in "transformers", "accelerate":
     print(next((each.version for each in distributions(name=name)), ""))
 """
 _LOG_LINES = 40
+_DOING = {
+    "twin": "saving a tiny model",
+    "record": "running the baseline",
+    "compare": "comparing",
+    "control": "making the data again, to see if it is random",
+}
 
 
 @dataclass(frozen=True)
@@ -110,12 +117,10 @@ class MatrixRunner:
 
     def _excuse_random_data(self, result: Result) -> None:
         if self._random_fields is None:
-            self._random_fields = [
-                each.path for each in self.work("control", self._baseline_choice).differences
-            ]
-        random = [
-            each for each in result.differences if each.kind == "data" and each.path in self._random_fields
-        ]
+            control = self.work("control", self._baseline_choice)
+            self._random_fields = [each.path for each in control.differences]
+        data = (each for each in result.differences if each.kind == "data")
+        random = [each for each in data if each.path in self._random_fields]
         if random:
             result.differences = [each for each in result.differences if each not in random]
             fields = ", ".join(each.path for each in random)
@@ -136,16 +141,12 @@ class MatrixRunner:
 
     def _version(self, choice: Choice) -> str:
         """The version of transformers, as far as it is known without building anything."""
-        if isinstance(choice, Path):
-            return self._enter(choice).transformers
-        return pinned(choice)
+        return self._enter(choice).transformers if isinstance(choice, Path) else pinned(choice)
 
     def _enter(self, choice: Choice) -> Result:
         """A result with the environment's interpreter and versions, or with why it is unusable."""
         if choice not in self._entered:
-            result = self._entered[choice] = Result(
-                "?" if isinstance(choice, Path) else self._version(choice)
-            )
+            result = self._entered[choice] = Result("?" if isinstance(choice, Path) else pinned(choice))
             try:
                 result.python = os.fspath(choice if isinstance(choice, Path) else self._build(choice))
                 # -c would put the current folder on the path.
@@ -159,14 +160,11 @@ class MatrixRunner:
                         f"it imports transformers {found}. Look at PYTHONPATH and uv's overrides"
                     )
                 result.transformers = found
-            except (BuildError, OSError, ValueError, subprocess.SubprocessError) as error:
-                detail = (
-                    "it does not run as Python"
-                    if isinstance(error, ValueError | subprocess.SubprocessError)
-                    else error
-                )
-                result.reason = f"no usable environment for {choice}: {detail}"
-        return Result.from_dict(self._entered[choice].to_dict())
+            except (BuildError, OSError) as error:
+                result.reason = f"no usable environment for {choice}: {error}"
+            except (ValueError, subprocess.SubprocessError):
+                result.reason = f"no usable environment for {choice}: it does not run as Python"
+        return copy.deepcopy(self._entered[choice])
 
     def _build(self, version: str) -> Path:
         environment = Environment(version, self._packages)
@@ -180,10 +178,7 @@ class MatrixRunner:
         entered = self._enter(choice)
         if entered.reason:
             return entered
-        doing = {"twin": "saving a tiny model", "record": "running the baseline", "compare": "comparing"}
-        self._say(
-            f"{entered.transformers}: {doing.get(role, 'making the data again, to see if it is random')}"
-        )
+        self._say(f"{entered.transformers}: {_DOING[role]}")
         self._job.write_result(entered)
         ending = self._execute(entered.python, role, log := self._folder / "log.txt")
         result = self._job.read_result()
@@ -199,10 +194,7 @@ class MatrixRunner:
 
     def _execute(self, python: str, role: Role, log: Path) -> child.Ending:
         job, argument = self._job, json.dumps(asdict(self._job))
-        command = [
-            python,
-            *([job.target, *job.arguments] if job.is_script else ["-m", self._worker, argument]),
-        ]
+        words = [job.target, *job.arguments] if job.is_script else ["-m", self._worker, argument]
         # Scripts number their labels in the order of a set.
         variables = {
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
@@ -211,7 +203,7 @@ class MatrixRunner:
         }
         with log.open("wb") as output, TemporaryDirectory(dir=self._folder) as scratch:
             return child.run(
-                command,
+                [python, *words],
                 Sandbox(Path(scratch), self._allowed),
                 setup=f"{self._worker}:start",
                 argument=argument,

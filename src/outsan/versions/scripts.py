@@ -74,9 +74,8 @@ def record(trainer: Any, loads: Loads, folder: Path, result: Result) -> ScriptBa
     if trains := trainer.train_dataset is not None:
         loader = trainer.get_train_dataloader()
     else:
-        loader = trainer.get_eval_dataloader(
-            next(iter(by_source(dataset=trainer.eval_dataset).values()), None)
-        )
+        evaluated = by_source(dataset=trainer.eval_dataset).values()
+        loader = trainer.get_eval_dataloader(next(iter(evaluated), None))
     count = min(trainer.args.gradient_accumulation_steps, stepping.MAX_BATCHES)
     batches = [_portable(batch) for batch in islice(cycle(loader), count)]
     if not batches:

@@ -24,7 +24,7 @@ MAX_BATCHES = 2
 
 @dataclass
 class OptimizerStep:
-    """The loss that Trainer logs for a step, the gradients that the optimizer got, and the weights afterwards."""
+    """A step's logged loss, the gradients that the optimizer got, and the weights afterwards."""
 
     loss: Tensor = field(default_factory=lambda: torch.zeros(()))
     gradients: dict[str, Tensor] = field(default_factory=dict)

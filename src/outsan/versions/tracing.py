@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsan.paths import Keys, dotted
+from outsan.paths import dotted
 from outsan.plain.sanitize import sanitize
-from outsan.plain.tree import CONTAINERS, entries
+from outsan.plain.tree import nodes
 
 # Relative to a value plus the root mean square of its tensor. Harmless differences reach about 1e-5.
 TOLERANCE = 1e-4
@@ -36,15 +36,8 @@ class Trace:
 
 def flatten(value: Any) -> dict[str, Tensor]:
     """Copies of the tensors in `value` by path, without caches, whose layout varies between releases."""
-
-    def walk(node: Any, keys: Keys) -> Iterator[tuple[str, Tensor]]:
-        if type(node) in CONTAINERS:
-            for key, child in entries(node):
-                yield from walk(child, (*keys, key))
-        else:
-            yield dotted(keys), node
-
-    return dict(walk(sanitize(value, unknown="drop", device="cpu"), ()))
+    plain = sanitize(value, unknown="drop", device="cpu")
+    return {dotted(keys): node for keys, node in nodes(plain) if isinstance(node, Tensor)}
 
 
 def call(model: nn.Module, batch: Mapping[str, Any], seed: int = 0) -> Any:

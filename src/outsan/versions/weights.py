@@ -139,9 +139,7 @@ def _count(names: list[str]) -> str:
 
 def adopt(weights: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> set[str]:
     """Copy into `weights` those of `source` that have the same name and shape, and return their names."""
-    names = {
-        name for name, weight in weights.items() if name in source and source[name].shape == weight.shape
-    }
+    names = {name for name in weights.keys() & source.keys() if source[name].shape == weights[name].shape}
     for name in names:
         weights[name].data = source[name].to(weights[name], copy=True)
     return names
