@@ -5,26 +5,18 @@ outsan measures each. Whatever it finds is then measured again with transformers
 """
 
 import argparse
-import contextlib
 import copy
-import gc
-import io
-import os
 import tempfile
-import warnings
 from functools import partial
 from pathlib import Path
 
-# Set before the imports: no model may download, and autograd's GPU threads do not survive a fork.
-os.environ.update(HF_HUB_OFFLINE="1", CUDA_VISIBLE_DEVICES="")
+from matrix import driver, results
 
+# isort: split
 import torch
 import transformers
 
 import outsan
-from matrix import results
-from matrix.isolation import Lost, isolated
-from matrix.sweep import architectures
 from matrix.trials import LABELS, attempt
 from matrix.versions import imported
 from outsan.gate.checks.tokens.influence import Influences
@@ -33,7 +25,6 @@ from outsan.gate.jobs.trainer_calls import Call
 from outsan.gate.journal import Journal, Skipped
 from outsan.gate.report.judging import judge
 from outsan.testing import example_batch, tiny_model
-from outsan.testing.tasks import TASKS
 
 LENGTH, EXAMPLE = 24, 8
 CODES = {
@@ -315,40 +306,26 @@ def examine(model_type, tasks):
     return entry
 
 
-def examine_quietly(model_type, tasks):
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        return examine(model_type, tasks)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "types", nargs="*", help="model types to measure again (default: those without a result)"
     )
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    torch.set_num_threads(1)  # A fork does not inherit a pool of threads, and hangs waiting for it.
-    available = architectures(TASKS)
+    available = driver.architectures()
     if unknown := set(options.types) - available.keys():
         parser.error(f"no such model type here: {', '.join(sorted(unknown))}")
     versions = {name: imported(name) for name in ("torch", "transformers", "accelerate")}
     name = f"soundness-{versions['transformers']}"
-    run = results.load(name)
-    if not run or (run["versions"], run.get("columns")) != (versions, [*CODES, *PATCHED]):
-        run = {"versions": versions, "columns": [*CODES, *PATCHED], "entries": {}}
-    run["available"] = len(available)
-
-    # Do the lazy imports once, here, and keep the collector from touching the pages that forks share.
-    examine_quietly("llama", ["causal"])
-    gc.freeze()
-    for model_type in options.types or [each for each in available if each not in run["entries"]]:
-        tasks = available[model_type]
-        try:
-            run["entries"][model_type] = isolated(examine_quietly, model_type, tasks, seconds=600)
-        except Lost as error:
-            run["entries"][model_type] = {"task": tasks[0], "build": str(error)}
-        results.save(name, run)
+    run = results.Run(name, len(available), versions=versions, columns=[*CODES, *PATCHED])
+    driver.sweep(
+        lambda model_type: examine(model_type, available[model_type]),
+        options.types or [each for each in available if each not in run.entries],
+        warm_up=lambda: examine("llama", ["causal"]),
+        lost=lambda model_type, reason: {"task": available[model_type][0], "build": reason},
+        store=lambda model_type, entry: run.add({model_type: entry}),
+        seconds=600,
+    )
 
 
 if __name__ == "__main__":
