@@ -99,10 +99,9 @@ def start(argument: str) -> None:
     if is_one_of_several:
         _hooks.enter_context(waiting.watching(journal))
     _hooks.enter_context(launchers.on_this_machine(task.ranks, task.tiny, journal.note, journal.add))
-    watchers = [configs.watching(journal), origins.recording(), given_rows.counting()]
-    intercept(
-        watchers, gate.answer, gate.stop_own_loop, partial(_end, journal, gate.predictions, is_one_of_several)
-    )
+    watchers = configs.watching(journal), origins.recording(), given_rows.counting()
+    end = partial(_end, journal, gate.predictions, is_one_of_several)
+    intercept(watchers, gate.answer, gate.stop_own_loop, end)
     sys.excepthook = lambda *info: print(inert("".join(traceback.format_exception(*info))), file=sys.stderr)
 
 
