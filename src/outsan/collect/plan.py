@@ -271,7 +271,7 @@ class _SelectedRows(_Rows):
                 return torch.where(kept, kept.cumsum(0) + (start - 1), -1)
             first = torch.where(kept, (first[:, None] + torch.arange(each, device="cpu")).view(-1), -1)
         rows = first.tolist()
-        start: int = rows[0] if rows else 0
+        start = rows[0] if rows else 0
         adjacent = start >= 0 and rows == list(range(start, start + len(rows)))
         return start if adjacent else first
 

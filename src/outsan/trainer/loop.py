@@ -177,10 +177,10 @@ class _Loop:
         self._stand_ins.set(trainer, gather_function=self._gather)
         pad = partial(self._pad, accelerator.pad_across_processes)
         self._stand_ins.set(accelerator, pad_across_processes=pad)
-        stand_ins = {"preprocess_logits_for_metrics": self._preprocess, "compute_metrics": self._metrics}
-        for name, stand_in in stand_ins.items():
-            if (own := getattr(trainer, name)) is not None:
-                self._stand_ins.set(trainer, **{name: partial(stand_in, own)})
+        if (own := trainer.preprocess_logits_for_metrics) is not None:
+            self._stand_ins.set(trainer, preprocess_logits_for_metrics=partial(self._preprocess, own))
+        if (own := trainer.compute_metrics) is not None:
+            self._stand_ins.set(trainer, compute_metrics=partial(self._metrics, own))
         self._stand_ins.set(trainer.args, eval_accumulation_steps=None)  # Dataset order needs one join.
 
     def _stop(self) -> None:
