@@ -78,7 +78,6 @@ accelerate.Accelerator.clip_grad_norm_ = lambda self, weights, limit: clip(self,
     assert found(result) == [("gradient", "the backward pass, accumulation or clipping")]
 
 
-@newest
 def test_the_step_keeps_the_baselines_weights_and_neither_evaluates_nor_reports(run):
     both = """
 def refuse(*args, **kwargs):
@@ -88,9 +87,9 @@ class Callback(transformers.TrainerCallback):
 class Trainer(Trainer):
     train = evaluate = log = save_model = refuse
     def __init__(self, model, args, **others):
+        args.eval_on_start = True
         fresh = lambda: type(model)(model.config)
         super().__init__(None, args, model_init=fresh, callbacks=[Callback()], **others)
-options["eval_on_start"] = True
 """
     result = run(both, "options['seed'] = 7")
     assert result.verdict == "same"
