@@ -175,15 +175,12 @@ class _Loop:
         self._in_loop, self._gather = True, partial(self._gather_function, trainer.gather_function)
         self._gathers = self._is_stock
         self._stand_ins.set(trainer, gather_function=self._gather)
-        self._stand_ins.set(
-            accelerator, pad_across_processes=partial(self._pad, accelerator.pad_across_processes)
-        )
-        for name, stand_in in (
-            ("preprocess_logits_for_metrics", self._preprocess),
-            ("compute_metrics", self._metrics),
-        ):
-            if (own := getattr(trainer, name)) is not None:
-                self._stand_ins.set(trainer, **{name: partial(stand_in, own)})
+        pad = partial(self._pad, accelerator.pad_across_processes)
+        self._stand_ins.set(accelerator, pad_across_processes=pad)
+        if (own := trainer.preprocess_logits_for_metrics) is not None:
+            self._stand_ins.set(trainer, preprocess_logits_for_metrics=partial(self._preprocess, own))
+        if (own := trainer.compute_metrics) is not None:
+            self._stand_ins.set(trainer, compute_metrics=partial(self._metrics, own))
         self._stand_ins.set(trainer.args, eval_accumulation_steps=None)  # Dataset order needs one join.
 
     def _stop(self) -> None:

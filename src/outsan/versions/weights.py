@@ -5,11 +5,12 @@ from __future__ import annotations
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from outsan.versions.results import Discrepancy, Result
 
@@ -38,6 +39,37 @@ class Load:
             dtypes(read),
             frozenset(weights.keys() - read.keys()),
         )
+
+
+class Loads:
+    """What a script has loaded, in order. With `tiny`, its models are random twins and nothing was read."""
+
+    def __init__(self, tiny: bool = False) -> None:
+        self.tiny = tiny
+        self.calls: list[Load] = []
+        # For each weight that is still alive, the number of its load and its first name there.
+        self.origins: Any = WeakIdKeyDictionary()
+
+    def add(self, model: nn.Module, loading_info: Mapping[str, Any]) -> None:
+        load = Load.of(model, loading_info)
+        if self.tiny:
+            redraw(model)
+            load = replace(load, checksums={}, new=frozenset())
+        for name, weight in state(model).items():
+            self.origins.setdefault(weight, (len(self.calls), name))
+        self.calls.append(load)
+
+    def dtypes(self) -> list[dict[str, str]]:
+        """For each load, the dtypes that its weights have by now. The script may have cast them."""
+        alive: list[dict[str, Tensor]] = [{} for _ in self.calls]
+        for weight, (index, name) in self.origins.items():
+            alive[index][name] = weight
+        return [dtypes(each) for each in alive]
+
+    def was_read(self, weight: Tensor) -> bool:
+        """Whether a weight came from a checkpoint."""
+        origin = self.origins.get(weight)
+        return origin is not None and origin[1] in self.calls[origin[0]].checksums
 
 
 def state(model: nn.Module) -> dict[str, Tensor]:
@@ -107,9 +139,7 @@ def _count(names: list[str]) -> str:
 
 def adopt(weights: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> set[str]:
     """Copy into `weights` those of `source` that have the same name and shape, and return their names."""
-    names = {
-        name for name, weight in weights.items() if name in source and source[name].shape == weight.shape
-    }
+    names = {name for name in weights.keys() & source.keys() if source[name].shape == weights[name].shape}
     for name in names:
         weights[name].data = source[name].to(weights[name], copy=True)
     return names
@@ -138,6 +168,7 @@ def redraw(model: nn.Module) -> None:
         # Experts are stacked matrices. A frozen matrix is a table that the model computes, such as sinusoids.
         if weight.requires_grad and weight.ndim >= 2 and (name.endswith("weight") or "experts" in name):
             fan_in = weight.shape[-1] if "experts" in name else weight.shape[1:].numel()
-            # A padding token's embedding stays zero, as it is in pretrained models.
-            used = weight.any(dim=-1, keepdim=True) if "embed" in name else 1
-            weight.data = used * torch.randn(weight.shape, generator=generator) / max(fan_in, 1) ** 0.5
+            values = torch.randn(weight.shape, generator=generator) / max(fan_in, 1) ** 0.5
+            if "embed" in name:  # A padding token's embedding stays zero, as it is in pretrained models.
+                values = values.where(weight.any(dim=-1, keepdim=True), 0)
+            weight.data = values
