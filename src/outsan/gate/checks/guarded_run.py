@@ -15,6 +15,7 @@ from outsan.gate.checks.raised import Raised
 from outsan.gate.checks.remedies import Remedy
 from outsan.gate.checks.saving.facts import ScratchFull
 from outsan.gate.jobs import ranks
+from outsan.gate.jobs.trainer_job import TrainerJob
 from outsan.gate.journal import Journal
 from outsan.undo import Overrides
 
@@ -46,13 +47,17 @@ class GuardedRun:
         held: While this is a list, failures wait in it to be confirmed.
     """
 
-    trainer: Any
+    job: TrainerJob
     journal: Journal
     folder: Path
     whole_sets: WholeSets
     remedies: list[Remedy] = field(default_factory=list)
     undo: Overrides = field(default_factory=Overrides)
     held: list[Raised] | None = None
+
+    @property
+    def trainer(self) -> Any:
+        return self.job.owner
 
     @property
     def may_retry(self) -> bool:
@@ -64,8 +69,10 @@ class GuardedRun:
         writes = raised.part in _SAVES or (raised.part == "train" and "OSError" in raised.failure.kinds)
         if writes and not _has_room(self.folder):
             self.journal.add(ScratchFull(raised.part, tempfile.gettempdir()))
+        elif self.held is None:
+            self.journal.add(raised)
         else:
-            (self.journal.add if self.held is None else self.held.append)(raised)
+            self.held.append(raised)
 
 
 def _has_room(folder: Path) -> bool:

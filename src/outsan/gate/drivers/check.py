@@ -15,10 +15,11 @@ from outsan.gate.checks.evaluation.dry_evaluation import Request
 from outsan.gate.checks.evaluation.facts import Evaluation
 from outsan.gate.checks.memory.facts import Memory
 from outsan.gate.checks.step import attributes
-from outsan.gate.checks.step.dry_training import DryTraining
 from outsan.gate.checks.step.facts import SavedBuffers, Training, UnsetAttribute
 from outsan.gate.drivers.dry_stages import check_trainer, try_training
 from outsan.gate.jobs.batches import Batch
+from outsan.gate.jobs.model_job import ModelJob
+from outsan.gate.jobs.trainer_job import TrainerJob
 from outsan.gate.journal import Journal, Skipped
 from outsan.gate.report import verdict
 from outsan.gate.report.judging import judge
@@ -51,9 +52,8 @@ def check(target: Any, /, batch: Any = None) -> Report:
     journal = Journal()
     if isinstance(target, nn.Module):
         if not isinstance(batch, (Mapping, tuple, list, torch.Tensor, type(None))):
-            raise OutsanTypeError(
-                f"batch is a {type(batch).__name__}. Pass a dict of arguments, a tuple or a tensor."
-            )
+            kind = type(batch).__name__
+            raise OutsanTypeError(f"batch is a {kind}. Pass a dict of arguments, a tuple or a tensor.")
         _check_model(target, batch, journal)
     elif not is_trainer(target):
         advice = _FOR_LIGHTNING if _is_lightnings(target) else _FOR_A_NAME
@@ -63,14 +63,14 @@ def check(target: Any, /, batch: Any = None) -> Report:
     elif batch is not None:
         raise OutsanTypeError("A trainer is checked on its own data. Leave out batch, or pass trainer.model.")
     else:
-        check_trainer(target, Request(target.eval_dataset), journal)
+        check_trainer(TrainerJob(target), Request(target.eval_dataset), journal)
     return verdict.unless_the_job_ran(judge(journal), [journal], rehearsed=False, script=False)
 
 
 def _check_model(model: nn.Module, batch: object, journal: Journal) -> None:
     with journal.recording(Training, SavedBuffers, Evaluation, Memory):
         batches = _batches(model, batch)
-        try_training(DryTraining(model, batches=batches), journal)
+        try_training(ModelJob(model, batches), journal)
         with journal.recording(Evaluation, Memory):
             dry_evaluation.of_model(model, batches, journal)
     with journal.recording(UnsetAttribute):
@@ -87,9 +87,7 @@ def _batches(model: nn.Module, batch: object) -> list[Batch]:
     from outsan.testing import example_batch
 
     try:
-        return [
-            Batch(example_batch(model, rows=rows, length=length), rows) for rows, length in [(2, 5), (3, 7)]
-        ]
+        return [Batch(example_batch(model, rows=rows, length=n), rows) for rows, n in [(2, 5), (3, 7)]]
     except OutsanError as error:
         raise Skipped(f"no batch was given, and none can be made up: {error}") from error
 

@@ -18,8 +18,12 @@ from outsan.gate.checks.step.facts import SavedBuffers, Training, UnsetAttribute
 from outsan.gate.failure import users_line
 from outsan.gate.jobs import gpu, ranks
 from outsan.gate.jobs.datasets import by_source
+from outsan.gate.jobs.job import Job
 from outsan.gate.jobs.trainer_calls import Call
+from outsan.gate.jobs.trainer_job import TrainerJob
 from outsan.gate.journal import Journal
+
+_NOT_FOR_GENERATE = ("eval_dataset", "test_dataset", "ignore_keys", "metric_key_prefix")
 
 
 def check_call(call: Call, journal: Journal) -> None:
@@ -28,7 +32,7 @@ def check_call(call: Call, journal: Journal) -> None:
     def stages() -> None:
         if call.name == "train":
             gpu.apply_kernels(call.trainer)
-        check_trainer(call.trainer, request_of(call), journal)
+        check_trainer(TrainerJob(call.trainer), request_of(call), journal)
 
     ranks.on_main_rank(journal, stages)
 
@@ -39,13 +43,13 @@ def announce(call: Call, journal: Journal) -> None:
     journal.add(Called(call.name, users_line(traceback.walk_stack(None))))
 
 
-def check_trainer(trainer: Any, request: Request | None, journal: Journal) -> DryTraining:
+def check_trainer(job: TrainerJob, request: Request | None, journal: Journal) -> DryTraining:
     """Try a trainer's training, and its evaluation with the arguments in `request` if there is one."""
-    try_training(training := DryTraining(trainer.model, trainer), journal)
+    training = try_training(job, journal)
     if request:
-        evaluate(trainer, request, journal)
+        evaluate(job.owner, request, journal)
     with journal.recording(UnsetAttribute):
-        attributes.scan(trainer.model, journal)
+        attributes.scan(job.model, journal)
     return training
 
 
@@ -60,19 +64,15 @@ def request_of(call: Call) -> Request:
     """What a script's call asks of evaluation."""
     if call.name == "train":
         return Request(call.dataset, call.keywords.get("ignore_keys_for_eval"))
-    own = {
-        *inspect.signature(call.method).parameters,
-        "eval_dataset",
-        "test_dataset",
-        "ignore_keys",
-        "metric_key_prefix",
-    }
+    own = {*inspect.signature(call.method).parameters, *_NOT_FOR_GENERATE}
     generation = {key: value for key, value in call.kwargs.items() if key not in own}
     return Request(call.dataset, call.keywords.get("ignore_keys"), generation, call.name == "predict")
 
 
-def try_training(training: DryTraining, journal: Journal) -> None:
+def try_training(job: Job, journal: Journal) -> DryTraining:
+    training = DryTraining(job)
     with journal.during("backward"), journal.recording(Training, SavedBuffers):
         training.run(journal)
         with journal.recording(SavedBuffers):
             buffers.watch(training, journal)
+    return training

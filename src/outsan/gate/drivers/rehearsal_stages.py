@@ -30,6 +30,7 @@ from outsan.gate.jobs import gpu, ranks
 from outsan.gate.jobs.datasets import by_source
 from outsan.gate.jobs.dry_run import uncompiled
 from outsan.gate.jobs.trainer_calls import Call
+from outsan.gate.jobs.trainer_job import TrainerJob
 from outsan.gate.journal import Journal, Missing
 from outsan.trainer.patch import patch
 
@@ -69,17 +70,21 @@ class Rehearsal:
         checkpoint = arguments.pop("resume_from_checkpoint", None)
         self._seen.add((id(trainer), "evaluate", id(trainer.eval_dataset)))
         with self._guarding(trainer, journal) as run:
-            seen = len(journal)
+            job, seen = run.job, len(journal)
             gpu.apply_kernels(trainer)
-            examples = self._scan(
-                trainer, eval_dataset=trainer.eval_dataset, train_dataset=trainer.train_dataset
-            )
-            examples.repair(trainer)
-            self.reloading = reloading = Reloading(run)
-            self._dry(trainer, partial(self._check, call, examples.read))
+            examples = self._scan(job, eval_dataset=trainer.eval_dataset, train_dataset=job.train_dataset)
+            examples.repair(job)
+            self.reloading = reloading = Reloading(job, journal, run.undo)
+            self._dry(trainer, partial(self._check, job, call, examples.read))
 
             short, saving, evaluating = ShortRun(run), Saving(run), Evaluating(run)
-            updates = Updates(run, short, reloading.before_training)
+            updates = Updates(
+                job,
+                journal,
+                run.undo,
+                checkpoint_step=lambda: short.checkpoint_step,
+                before_training=lambda: reloading.before_training(job.model, run.undo),
+            )
             result = short.train(partial(call.method, **arguments), checkpoint)
             if result is None and not run.may_retry:
                 return None
@@ -87,7 +92,7 @@ class Rehearsal:
                 updates.record()
             if trainer.eval_dataset is not None and not evaluating.done:
                 trainer.evaluate(ignore_keys=arguments.get("ignore_keys_for_eval"))
-            reloading.final_save(trainer, updates.learning, saving.save_final_model())
+            reloading.final_save(job.model, updates.learning, saving.save_final_model())
 
             if trainer.state.best_metric is not None and not journal.of(MetricMissing):
                 journal.tried("best-model")
@@ -95,9 +100,8 @@ class Rehearsal:
                 if all_frozen(journal[seen:]):
                     journal.add(Missing(Resumed, "every weight is frozen"))
                 elif saved := saving.checkpoints.get(short.checkpoint_step):
-                    self.handover = Handover(
-                        saved, short.state, examples, run.remedies, short.optimizer_fails
-                    )
+                    fails = short.optimizer_fails
+                    self.handover = Handover(saved, short.state, examples, run.remedies, fails)
                 else:
                     journal.add(Missing(Resumed, "no checkpoint was saved"))
         return result
@@ -107,11 +111,9 @@ class Rehearsal:
         with self._guarding(call.trainer, self._journal) as run:
             if (key := (id(call.trainer), call.name, id(call.dataset))) not in self._seen:
                 self._seen.add(key)
-                self._scan(call.trainer, dataset=call.dataset)
-                self._dry(
-                    call.trainer,
-                    partial(dry_stages.evaluate, call.trainer, self._request(call), self._journal),
-                )
+                self._scan(run.job, dataset=call.dataset)
+                request = self._request(call)
+                self._dry(call.trainer, partial(dry_stages.evaluate, call.trainer, request, self._journal))
             callbacks.guard(run)
             return Evaluating(run).call(call)
 
@@ -121,7 +123,7 @@ class Rehearsal:
         arguments.pop("resume_from_checkpoint", None)
         journal.tried("resume")
         with self._guarding(trainer, journal) as run:
-            handover.examples.repair(trainer)
+            handover.examples.repair(run.job)
             for remedy in handover.remedies:
                 remedy.apply(trainer)
             short = ShortRun(run, resuming=True)
@@ -142,15 +144,15 @@ class Rehearsal:
     def _guarding(self, trainer: Any, journal: Journal) -> Iterator[GuardedRun]:
         self._calls += 1
         (folder := self._folder / f"call-{self._calls}").mkdir(parents=True, exist_ok=True)
-        run = GuardedRun(trainer, journal, folder, self._time)
+        run = GuardedRun(TrainerJob(trainer), journal, folder, self._time)
         if trainer.args.torch_compile:
             journal.note("The model ran without torch.compile.")
         with run.undo, uncompiled(trainer.model):
             yield run
 
-    def _scan(self, trainer: Any, **holders: Any) -> bad_rows.ScannedData:
+    def _scan(self, job: TrainerJob, **holders: Any) -> bad_rows.ScannedData:
         with self._reading() as seconds:
-            examine = partial(bad_rows.examine, trainer, by_source(**holders), seconds, self._journal)
+            examine = partial(bad_rows.examine, job, by_source(**holders), seconds, self._journal)
             return ranks.on_main_rank(self._journal, examine)
 
     @contextmanager
@@ -160,23 +162,22 @@ class Rehearsal:
         yield seconds
         self._time.seconds -= min(time.monotonic() - start, seconds)
 
-    def _check(self, call: Call, rows: int) -> None:
+    def _check(self, job: TrainerJob, call: Call, rows: int) -> None:
         """What `check` does, and the dry runs that are too strict or too slow for it."""
-        trainer, journal, seen = call.trainer, self._journal, len(self._journal)
-        request = None if trainer.eval_dataset is None else self._request(call)
-        training = dry_stages.check_trainer(trainer, request, journal)
+        journal, seen = self._journal, len(self._journal)
+        request = None if call.trainer.eval_dataset is None else self._request(call)
+        training = dry_stages.check_trainer(job, request, journal)
         with journal.during("backward"), journal.recording(Accumulation):
-            dry_training.accumulate(training, journal)
+            dry_training.accumulate(job, training, journal)
         with journal.during("backward"), self._reading() as seconds:
-            examining.examine(training, self._show, rows, seconds, journal)
+            examining.examine(job, training, self._show, rows, seconds, journal)
 
         evaluations = [fact for fact in journal[seen:] if isinstance(fact, Evaluation)]
-        met = [
-            each.incurable for each in evaluations if each.incurable and "generate" in each.incurable.within
-        ]
-        if met or (generation.applies(trainer.model) and not any(each.generates for each in evaluations)):
+        failures = (each.incurable for each in evaluations)
+        met = next((each for each in failures if each and "generate" in each.within), None)
+        if met or (generation.applies(job.model) and not any(each.generates for each in evaluations)):
             with journal.during("generate"), journal.recording(GenerationFailed):
-                generation.generate(training, next(iter(met), None), journal)
+                generation.generate(job, training.batches, met, journal)
 
     def _request(self, call: Call) -> Any:
         loss_only = call.name != "predict" and call.trainer.compute_metrics is None

@@ -21,6 +21,7 @@ from outsan.trainer.leaves import same, tensors
 from outsan.trainer.options import IGNORED
 
 _DRAWN = 16
+_ENOUGH_LABELS = 64  # For one row to stand for its batch. Rows with fewer cost little.
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,8 @@ def call(model: torch.nn.Module, inputs: Any) -> Any:
     return model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
 
 
-def sample(dataset: Any, size: int, make_loader: Callable[[Any], Iterable[Any]]) -> list[Batch]:
-    """The smallest, the largest and the last of some batches from all over `dataset`."""
-    return choose(draw(dataset, size, make_loader))
-
-
 def draw(dataset: Any, size: int, make_loader: Callable[[Any], Iterable[Any]]) -> list[Batch]:
+    """Some batches from all over `dataset`."""
     if isinstance(dataset, IterableDataset) and is_one_shot(dataset):
         raise Skipped("the dataset holds an iterator or a queue, which reading would use up")
     drawn = _spread(dataset, size, make_loader) or list(map(Batch.of, islice(make_loader(dataset), _DRAWN)))
@@ -58,12 +55,32 @@ def draw(dataset: Any, size: int, make_loader: Callable[[Any], Iterable[Any]]) -
 
 @faults.own()
 def choose(drawn: list[Batch]) -> list[Batch]:
+    """The smallest, the largest and the last."""
     order = sorted(range(len(drawn)), key=lambda index: _extent(drawn[index]))
     chosen = {order[0], order[-1], len(drawn) - 1}
     # Where few examples have labels, these three would make it seem that none has.
-    if labelled := [index for index in order if _has_labels(drawn[index])]:
-        chosen |= set() if chosen.intersection(labelled) else {labelled[0]}
+    labelled = [index for index in order if _has_labels(drawn[index])]
+    if chosen.isdisjoint(labelled):
+        chosen.update(labelled[:1])
     return [drawn[index] for index in sorted(chosen)]
+
+
+def few_rows(inputs: Any, count: int) -> dict[str, torch.Tensor] | None:
+    """`count` rows of a batch of long texts, whose logits are most of what a probe costs. Otherwise None.
+
+    The first has the most labels. The others have the most padding, which can change how attention runs.
+    """
+    if not isinstance(inputs, Mapping) or not all(isinstance(v, torch.Tensor) for v in inputs.values()):
+        return None
+    ids, labels = inputs.get("input_ids"), inputs.get("labels")
+    if ids is None or labels is None or ids.ndim != 2 or any(v.shape != ids.shape for v in inputs.values()):
+        return None
+    most, richest = (labels != IGNORED).sum(1).max(0)
+    if len(ids) <= count or most < _ENOUGH_LABELS:
+        return None
+    by_padding = (inputs.get("attention_mask", labels != IGNORED) != 0).sum(1).argsort().tolist()
+    rows = [*dict.fromkeys([int(richest), *by_padding])][:count]
+    return {key: value[rows] for key, value in inputs.items()}
 
 
 def _has_labels(batch: Batch) -> bool:
@@ -98,19 +115,19 @@ def _extent(batch: Batch) -> tuple[int, list[torch.Size]]:
 
 
 class Copy:
-    """A copy of a batch, for a run that may edit it. `inputs` is what to run."""
+    """A copy of a batch's inputs, for a run that may edit them. `inputs` is what to run."""
 
     @faults.own()
-    def __init__(self, batch: Batch) -> None:
-        self.batch, originals = batch, tensors(batch.inputs)
+    def __init__(self, original: Any) -> None:
+        self.original, originals = original, tensors(original)
         # deepcopy itself refuses a tensor that is part of a graph.
         clones = {id(t): t.detach().clone().requires_grad_(t.requires_grad) for t in originals.values()}
-        self.inputs = copy.deepcopy(batch.inputs, dict(clones))
+        self.inputs = copy.deepcopy(original, dict(clones))
         self.tensors = {path: clones[id(tensor)] for path, tensor in originals.items()}
 
     @faults.own()
     def edited(self) -> list[str]:
-        originals = tensors(self.batch.inputs)
+        originals = tensors(self.original)
         return [path for path, tensor in self.tensors.items() if not same(originals[path], tensor)]
 
 
@@ -124,8 +141,8 @@ def locate_edits(copies: Iterable[Copy], run: Callable[[Any], object]) -> dict[s
         raise RuntimeError("this line writes to the batch")
 
     places: dict[str, Place] = {}
-    for path, batch in {path: each.batch for each in copies for path in each.edited()}.items():
-        again = Copy(batch)
+    for path, inputs in {path: each.original for each in copies for path in each.edited()}.items():
+        again = Copy(inputs)
         with BeforeWrite([again.tensors[path]], refuse):
             failure = failure_of(partial(run, again.inputs))
         places[path] = failure.place if failure else NOWHERE

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import queue
 import sys
@@ -84,7 +83,7 @@ def is_one_shot(value: Any, depth: int = 4) -> bool:
 
 
 class Source(NamedTuple):
-    """A dataset, by the trainer's attribute or the argument that holds it, and its key if that is a dict."""
+    """A dataset, by the job's attribute or the argument that holds it, and its key if that is a dict."""
 
     holder: str
     key: Any = None
@@ -95,16 +94,6 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return self.holder if self.key is None else f"{self.holder}[{self.key!r}]"
-
-    def change(self, trainer: Any, change: Callable[[Any], Any]) -> None:
-        """Replace the trainer's dataset with `change(dataset)`."""
-        held = getattr(trainer, self.holder)
-        if self.key is None:
-            held = change(held)
-        else:
-            held = copy.copy(held)
-            held[self.key] = change(held[self.key])
-        setattr(trainer, self.holder, held)
 
 
 def by_source(**holders: Any) -> dict[Source, Any]:

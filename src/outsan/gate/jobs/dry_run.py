@@ -60,12 +60,11 @@ def of_trainer(trainer: Any, dataset: object) -> Iterator[None]:
     if not kind.name.startswith(("NO", "MULTI_", "FSDP", "DEEPSPEED")) or getattr(trainer, "deepspeed", None):
         raise Skipped(f"{kind.name} keeps state that cannot be put back; run the check in one process")
     states = [state for state in (accelerator.state, args.distributed_state) if state is not None]
-    parts = (accelerator, accelerator.gradient_state, trainer.callback_handler, trainer.data_collator)
+    parts = [accelerator, accelerator.gradient_state, trainer.callback_handler, trainer.data_collator]
+    parts += [trainer, options(trainer), dataset, *states]
     with (
         gpu.within_the_jobs_memory(trainer),
-        of_model(
-            trainer.model, trainer, options(trainer), dataset, *parts, *states, moves=gpu.is_used(trainer)
-        ),
+        of_model(trainer.model, *parts, moves=gpu.is_used(trainer)),
         warnings.catch_warnings(),
         TemporaryDirectory() as scratch,
     ):

@@ -6,12 +6,23 @@ need not accept it, and its check is skipped. A failure of outsan's own code mak
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from outsan.gate.failure import Failure, is_out_of_memory
 from outsan.gate.jobs.gpu import out_of_memory
 from outsan.gate.journal import Inconclusive, Skipped
+
+
+def of_the_job(call: Callable[[], object]) -> Failure | None:
+    """Make one of the job's own calls, and return what it raises."""
+    try:
+        call()
+    except Skipped:
+        raise
+    except Exception as error:
+        return Failure.of(error)
+    return None
 
 
 @contextmanager
@@ -25,6 +36,17 @@ def probe(what: str) -> Iterator[None]:
         if (failure := Failure.of(error)).excuse:
             raise Inconclusive(failure.excuse, failure) from None
         raise Skipped(f"{what}: {failure.text}") from None
+
+
+@contextmanager
+def unless_refused() -> Iterator[None]:
+    """For a probe that the check can do without."""
+    try:
+        yield
+    except Inconclusive:
+        raise
+    except Skipped:
+        return
 
 
 @contextmanager

@@ -21,11 +21,11 @@ def out_of_memory(error: BaseException) -> OutOfMemory:
     return OutOfMemory(NO_GPU_MEMORY, Failure.of(error))
 
 
-def shrinks_batch(trainer: Any, error: BaseException) -> bool:
-    """Whether `train` would answer this error with a smaller batch."""
+def calls_for_smaller_batch(error: BaseException) -> bool:
+    """Whether a job that finds its batch size would answer this error with a smaller one."""
     from accelerate.utils.memory import should_reduce_batch_size
 
-    return bool(trainer.args.auto_find_batch_size and should_reduce_batch_size(error))
+    return bool(should_reduce_batch_size(error))
 
 
 def is_used(trainer: Any) -> bool:
@@ -50,13 +50,12 @@ def within_the_jobs_memory(trainer: Any) -> Iterator[None]:
     except OutOfMemory:
         if not is_split:
             raise
-        raise Skipped(
-            "the whole model's step does not fit on one GPU; the job splits it over its ranks"
-        ) from None
+        reason = "the whole model's step does not fit on one GPU; the job splits it over its ranks"
+        raise Skipped(reason) from None
     except Exception as error:
-        if not shrinks_batch(trainer, error):
-            raise
-        raise out_of_memory(error) from None
+        if trainer.args.auto_find_batch_size and calls_for_smaller_batch(error):
+            raise out_of_memory(error) from None
+        raise
     finally:
         if is_split:  # NCCL cannot use what torch has cached.
             torch.cuda.empty_cache()

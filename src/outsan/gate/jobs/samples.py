@@ -54,28 +54,40 @@ def plain_name(name: str) -> str:
 
 def weights_of(model: nn.Module, buffers: bool = False) -> dict[str, torch.Tensor]:
     """The weights that can be sampled, by plain name. With `buffers`, tied weights have all their names."""
-    named = chain(
-        model.named_parameters(remove_duplicate=not buffers), model.named_buffers() if buffers else ()
-    )
+    named = model.named_parameters(remove_duplicate=not buffers)
     # Other subclasses are quantised, and their values are no numbers.
     kinds = ("Tensor", "Parameter", "DTensor")
     return {
         plain_name(name): tensor
-        for name, tensor in named
+        for name, tensor in chain(named, model.named_buffers() if buffers else ())
         if type(tensor).__name__ in kinds and not (tensor.is_meta or tensor.is_sparse or tensor.is_complex())
     }
+
+
+def innermost(optimizer: Any) -> Any:
+    """DeepSpeed wraps an optimizer, and accelerate does so in each call of `train`."""
+    return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def held_by(optimizer: Any) -> dict[int, dict[str, Any]]:
+    """For the id of each weight that an optimizer holds, that weight's group."""
+    return {
+        id(weight): group for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]
+    }
+
+
+def size_of(weight: torch.Tensor) -> int:
+    """The number of values in the whole weight, of which ZeRO-3 leaves none in the tensor."""
+    return getattr(weight, "ds_numel", weight.numel())
 
 
 def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(each, "full_tensor") or hasattr(each, "ds_tensor") for each in model.parameters())
 
 
-def local(tensor: Any) -> torch.Tensor:
+def local(tensor: Any) -> Any:
     """The part of a tensor that this rank holds."""
-    part: torch.Tensor = (
-        tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)
-    )
-    return part
+    return tensor.to_local() if hasattr(tensor, "to_local") else getattr(tensor, "ds_tensor", tensor)
 
 
 def local_samples(tensors: Mapping[str, torch.Tensor]) -> dict[str, Sample]:

@@ -38,10 +38,9 @@ def restored(*roots: object) -> Iterator[None]:
     Attributes are remembered by reference. A weight is copied only when something is about to write to it,
     as RWKV does on every change of mode. Gradients start out empty.
     """
-    with Overrides() as undo:
-        held = list(_reachable(roots))
-        tensors = [value for value in held if isinstance(value, torch.Tensor)]
-        _remember_random_state(undo, {tensor.device for tensor in tensors})
+    held = list(_reachable(roots))
+    tensors = [value for value in held if isinstance(value, torch.Tensor)]
+    with same_random_state(*{tensor.device for tensor in tensors}) as undo:
         for value in held:
             _remember(value, undo)
 
@@ -58,15 +57,12 @@ def restored(*roots: object) -> Iterator[None]:
             yield
 
 
-def same_random_state() -> Overrides:
-    """A context, after which the global generators of Python, NumPy and torch are as they are now."""
-    _remember_random_state(undo := Overrides(), set())
-    return undo
-
-
-def _remember_random_state(undo: Overrides, devices: set[torch.device]) -> None:
+def same_random_state(*devices: torch.device) -> Overrides:
+    """A context, after which the generators of Python, NumPy, torch and `devices` are as they are now."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-    preserve_random_state(undo.on_exit, devices | {torch.device("cuda", index) for index in gpus})
+    undo = Overrides()
+    preserve_random_state(undo.on_exit, {*devices, *(torch.device("cuda", index) for index in gpus)})
+    return undo
 
 
 def _reachable(roots: tuple[object, ...]) -> Iterator[object]:
@@ -101,9 +97,8 @@ def _remember(value: Any, undo: Overrides) -> None:
     elif numpy and isinstance(value, numpy.Generator):
         undo.on_exit(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
     elif type(value).__name__ == "ndarray" and isinstance(value.base, torch.Tensor):
-        undo.on_exit(
-            partial(value.__setitem__, ..., value.copy())
-        )  # An earlier `Tensor.numpy` made this view.
+        # An earlier `Tensor.numpy` made this view.
+        undo.on_exit(partial(value.__setitem__, ..., value.copy()))
 
 
 def _refill(container: Any, contents: Any) -> None:

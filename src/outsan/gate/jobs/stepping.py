@@ -60,8 +60,7 @@ class Stepper:
             model = nn.DataParallel(model)  # A batch holds the examples of every GPU.
         # A subclass's step may read these. Some real optimizers hook themselves into the parameters for good.
         if trainer.optimizer is None:
-            trainer.optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
-            trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda _: 1.0)
+            set_idle_optimizer(trainer)
         trainer.state.max_steps = trainer.state.max_steps or max(args.max_steps, 1)
         trainer.state.epoch = trainer.state.epoch or 0
         trainer.is_in_train, trainer._past = True, None
@@ -78,11 +77,19 @@ class Stepper:
             trainer.accelerator.gradient_accumulation_steps = len(batches)
         arguments = [inputs]
         if _counts_items(trainer):
-            device = [args.device] * ("device" in inspect.signature(trainer.get_batch_samples).parameters)
+            takes_device = "device" in inspect.signature(trainer.get_batch_samples).parameters
+            device = [args.device] if takes_device else []
             (inputs, *_), items = trainer.get_batch_samples(iter(batches), len(batches), *device)
             arguments = [inputs, items]
         step = partial(trainer.training_step, self._model, *arguments)
         return observe(trainer.model, inputs, trainer.label_names, step)[1]
+
+
+def set_idle_optimizer(trainer: Any) -> None:
+    """Give the trainer a schedule, and an optimizer that changes nothing unless it has that already."""
+    if not isinstance(trainer.optimizer, torch.optim.SGD):
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.0)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda _: 1.0)
 
 
 def _counts_items(trainer: Any) -> bool:

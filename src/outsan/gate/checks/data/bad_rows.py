@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from outsan.gate.checks.data.facts import BadRows
-from outsan.gate.checks.data.probing import RowProbe, loader_of, probing
+from outsan.gate.checks.data.probing import RowProbe
 from outsan.gate.checks.data.scan import scan
 from outsan.gate.jobs.datasets import Source, StreamOf, is_arrow, is_stream, select
+from outsan.gate.jobs.job import TrainingJob
 from outsan.gate.jobs.snapshot import same_random_state
 from outsan.gate.journal import Journal, Missing, Skipped
 
@@ -32,11 +33,12 @@ class Repair(NamedTuple):
         if not is_stream(dataset):
             return select(dataset, [self.good if row in self.bad else row for row in range(len(dataset))])
         good = next(islice(dataset, self.good, None)) if self.bad else None
-        return StreamOf(
-            lambda: (
-                good if row in self.bad else each for row, each in enumerate(islice(dataset, self.readable))
-            )
-        )
+
+        def read() -> Iterator[Any]:
+            for row, example in enumerate(islice(dataset, self.readable)):
+                yield good if row in self.bad else example
+
+        return StreamOf(read)
 
 
 @dataclass
@@ -53,20 +55,18 @@ class ScannedData:
     random: bool = False
     read: int = 0
 
-    def repair(self, trainer: Any) -> None:
+    def repair(self, job: TrainingJob) -> None:
         for source, repair in self.repairs.items():
-            source.change(trainer, repair.apply)
+            job.replace_dataset(source, repair.apply)
 
 
-def examine(trainer: Any, datasets: Mapping[Source, Any], seconds: float, journal: Journal) -> ScannedData:
+def examine(job: TrainingJob, datasets: dict[Source, Any], seconds: float, journal: Journal) -> ScannedData:
     """Scan each of the datasets, and try its extreme rows. Each leaves its spare time to the next."""
     examples, end = ScannedData(), time.monotonic() + seconds
     for position, (source, dataset) in enumerate(datasets.items()):
         with journal.during("data"), journal.recording(BadRows), same_random_state():
-            loader = loader_of(trainer, source, dataset)
-            args, now = trainer.args, time.monotonic()
-            per_step = (args.train_batch_size * args.gradient_accumulation_steps) if source.trains else 0
-            limit = max(args.max_steps, 0) * per_step * args.world_size or None
+            loader, limit = job.loader(source, dataset), job.planned_rows if source.trains else None
+            now = time.monotonic()
             scanned = scan(loader.dataset, str(source), now + (end - now) / (len(datasets) - position), limit)
             journal.tried("data")
             if source == Source("train_dataset"):
@@ -76,7 +76,8 @@ def examine(trainer: Any, datasets: Mapping[Source, Any], seconds: float, journa
             if not scanned.complete:
                 reason = f"time ran out after {scanned.read:,} rows of {source}; allow more seconds"
                 journal.add(Missing(BadRows, reason))
-            with probing(trainer, source, loader, scanned) as probe:
+            with job.dry_run():
+                probe = RowProbe(job, source.trains, loader, scanned)
                 for rows in _bad_rows(probe, source, dataset, examples, end):
                     journal.add(rows)
     return examples
@@ -94,13 +95,14 @@ def _bad_rows(
         _choose_good_row(probe, source, extremes)
     examples.random |= source.trains and bool(extremes) and probe.is_random()
 
-    groups = list(_groups(probe, {row for batch in failing for row in batch if probe.of_row(row)}, end))
+    suspects = {row for batch in failing for row in batch if probe.of_row(row)}
+    groups = list(_groups(probe, source, suspects, end))
     bad = {row for group in groups for row in group.rows}
     # Only the trainer's own datasets can be replaced before the call.
     listed = all(group.whole for group in groups) and not is_stream(dataset) and source.holder != "dataset"
     for group in groups:
         all_bad = sorted(bad) if listed and group is groups[0] else None
-        yield BadRows(str(source), *group, probe.of_row(group.rows[0]) or "", all_bad, is_arrow(dataset))
+        yield group._replace(all_bad=all_bad, arrow=is_arrow(dataset))
     if scanned.broken:
         yield BadRows(str(source), [scanned.read], [], True, scanned.broken)
     if bad or scanned.broken:
@@ -109,15 +111,7 @@ def _bad_rows(
         raise Skipped(f"rows {failing[0]} of {source} fail together, and none fails by itself")
 
 
-class _Group(NamedTuple):
-    """Rows that fail alike, what sets the first one apart, and whether no others are like them."""
-
-    rows: list[int]
-    traits: list[str]
-    whole: bool
-
-
-def _groups(probe: RowProbe, suspects: set[int], end: float) -> Iterator[_Group]:
+def _groups(probe: RowProbe, source: Source, suspects: set[int], end: float) -> Iterator[BadRows]:
     """Follow each ranking that begins with one of the failing rows in `suspects`."""
     scanned, seen = probe.scan, set[int]()
     runs = {
@@ -126,19 +120,17 @@ def _groups(probe: RowProbe, suspects: set[int], end: float) -> Iterator[_Group]
         if int(rows[0]) in suspects
     }
     for rows, _ in sorted(runs.values(), key=lambda run: (not run[1], -len(run[0]))):
-        if rows[0] not in seen:
-            # Of the columns that are extreme in the same way, the first is named.
-            reasons = [*{m.phrase: m for m, run in reversed(runs.items()) if run == (rows, True)}.values()]
-            # A row of another type is also the longest and the shortest of that type.
-            reasons = [measure for measure in reasons if "{value}" not in measure.phrase] or reasons
-            traits = [
-                measure.describe(float(scanned.rankings[measure][1][0])) for measure in reversed(reasons)
-            ]
-            whole = (
-                scanned.complete and len(rows) < scanned.depth and (len(rows) == 1 or time.monotonic() < end)
-            )
-            yield _Group([row for row in rows if row not in seen], traits[:3], whole)
-            seen.update(rows)
+        if rows[0] in seen:
+            continue
+        # Of the columns that are extreme in the same way, the first is named.
+        reasons = [*{m.phrase: m for m, run in reversed(runs.items()) if run == (rows, True)}.values()]
+        # A row of another type is also the longest and the shortest of that type.
+        reasons = [measure for measure in reasons if not measure.sign] or reasons
+        traits = [measure.describe(float(scanned.rankings[measure][1][0])) for measure in reversed(reasons)]
+        whole = scanned.complete and len(rows) < scanned.depth and (len(rows) == 1 or time.monotonic() < end)
+        new = [row for row in rows if row not in seen]
+        yield BadRows(str(source), new, traits[:3], whole, probe.of_row(rows[0]) or "")
+        seen.update(rows)
 
 
 def _choose_good_row(probe: RowProbe, source: Source, extremes: list[int]) -> None:

@@ -14,35 +14,37 @@ from outsan.trainer.options import IGNORED
 
 
 class Measure(NamedTuple):
-    """`phrase` completes "It has ...". The number, times `sign`, is what `{value}` stands for."""
+    """`phrase` completes "It has ...". The number, times `sign`, is what `{value}` stands for.
+
+    Without a sign, an example either has the trait or not.
+    """
 
     phrase: str
     column: str
-    sign: int = 1
+    sign: int = 0
 
     def describe(self, number: float) -> str:
         value = self.sign * number
-        return self.phrase.format(
-            column=self.column, value=f"{value:.0f}" if value % 1 == 0 else f"{value:g}"
-        )
+        shown = f"{value:.0f}" if value % 1 == 0 else f"{value:g}"
+        return self.phrase.format(column=self.column, value=shown)
 
 
-_NON_FINITE = "NaN, infinity or None in {column}"
+_NON_FINITE, _UNLABELLED = "NaN, infinity or None in {column}", "only -100 in {column}"
 
 
 def _of_sizes(sizes: Mapping[str, Any]) -> Iterator[tuple[Measure, Any]]:
     first = next(iter(sizes), "")
     for column, size in sizes.items():
-        yield Measure("the longest {column} ({value})", column), size
+        yield Measure("the longest {column} ({value})", column, 1), size
         yield Measure("the shortest {column} ({value})", column, -1), -size
         if column != first:
             gap = abs(size - sizes[first])
-            yield Measure("lengths of {column} that differ by {value}", f"{first} and {column}"), gap
+            yield Measure("lengths of {column} that differ by {value}", f"{first} and {column}", 1), gap
 
 
 def _of_values(column: str, largest: Any, smallest: Any, counted: Any) -> Iterator[tuple[Measure, Any]]:
     """`counted` is the smallest value other than -100, which hides a stray -1. It is infinite without one."""
-    yield Measure("the largest value in {column} ({value})", column), largest
+    yield Measure("the largest value in {column} ({value})", column, 1), largest
     yield Measure("the smallest value in {column} ({value})", column, -1), -smallest
     yield Measure("the smallest value in {column}, apart from -100 ({value})", column, -1), -counted
 
@@ -73,7 +75,7 @@ def of_example(example: object) -> dict[Measure, float]:
                 least = float(counted.min()) if counted.size else np.inf
                 found.update(_of_values(column, float(array.max()), smallest, least))
                 if not counted.size:
-                    found[Measure("only -100 in {column}", column)] = 1
+                    found[Measure(_UNLABELLED, column)] = 1
         elif isinstance(value, (list, tuple)):
             kind = f"{kind} of {' and '.join(sorted({type(item).__name__ for item in value}))}"
             sizes[column] = len(value)
@@ -119,7 +121,8 @@ def of_table(table: Any) -> dict[Measure, Any]:
     for column, chunks in zip(table.column_names, table.columns, strict=True):
         values = chunks.chunk(0) if chunks.num_chunks == 1 else pa.concat_arrays(chunks.chunks)
         values = getattr(values, "storage", values)  # `Array2D` and its kin are lists underneath.
-        found[Measure("{column}", f"{column} of type NoneType")] = _flag(np.asarray(values.is_null()))
+        is_none = np.asarray(values.is_null())
+        found[Measure("{column}", f"{column} of type NoneType")] = np.where(is_none, 1.0, np.nan)
         if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
             sizes[column] = np.asarray(pc.binary_length(values).fill_null(0))
         bounds = np.arange(len(values) + 1)  # Where each row starts among the flattened values.
@@ -145,13 +148,7 @@ def _of_numbers(column: str, flat: Any, bounds: Any) -> dict[Measure, Any]:
     counted = smallest
     if (smallest == IGNORED).any():
         counted = per_row(np.minimum, np.where(flat == IGNORED, np.inf, flat))
-    return dict(_of_values(column, largest, smallest, counted)) | {
-        Measure(_NON_FINITE, column): _flag(filled & ~(np.isfinite(largest) & np.isfinite(smallest))),
-        Measure("only -100 in {column}", column): _flag((largest == IGNORED) & (smallest == IGNORED)),
-    }
-
-
-def _flag(holds: Any) -> Any:
-    import numpy as np
-
-    return np.where(holds, 1.0, np.nan)
+    non_finite = filled & ~(np.isfinite(largest) & np.isfinite(smallest))
+    flags = {_NON_FINITE: non_finite, _UNLABELLED: (largest == IGNORED) & (smallest == IGNORED)}
+    found = {Measure(phrase, column): np.where(holds, 1.0, np.nan) for phrase, holds in flags.items()}
+    return dict(_of_values(column, largest, smallest, counted)) | found

@@ -6,60 +6,36 @@ import copy
 import math
 import pickle
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from outsan.gate.checks.data.scan import Scan
 from outsan.gate.failure import Failure, is_out_of_memory
-from outsan.gate.jobs import dry_run, faults, gpu
-from outsan.gate.jobs.datasets import Source, is_one_shot, is_stream
-from outsan.gate.jobs.stepping import Stepper
-from outsan.gate.journal import Skipped
+from outsan.gate.jobs import faults, gpu
+from outsan.gate.jobs.job import TrainingJob
 from outsan.trainer.leaves import same_tensors, tensors
 
 # An exception, a sentence on what is not finite, or None where all is well.
 Problem = Failure | str | None
 
 
-def loader_of(trainer: Any, source: Source, dataset: Any) -> Any:
-    """The trainer's own loader. Its dataset has only the columns in use, and its collator is the real one."""
-    if is_stream(dataset) and is_one_shot(dataset):
-        raise Skipped(f"{source} holds an iterator or a queue, which reading would use up")
-    with dry_run.of_trainer(trainer, None), faults.probe(f"no loader can be made for {source}"):
-        if source.trains and source.key is not None:
-            trainer.train_dataset = type(trainer.train_dataset)({source.key: dataset})
-        loader = trainer.get_train_dataloader() if source.trains else trainer.get_eval_dataloader(dataset)
-    if not isinstance(loader, DataLoader):
-        raise Skipped(f"the loader of {source} is not a DataLoader")
-    return loader
-
-
 class RowProbe:
-    """Runs rows through the collator and the model, in batches of the run's own size.
-
-    `shrinks(error)` says whether the run would answer an error with a smaller batch.
+    """Within a dry run, trains or evaluates on rows, in batches of the run's own size.
 
     Attributes:
         good: A row that works, to fill batches with.
         problems: The result for each row that was tried by itself.
     """
 
-    def __init__(
-        self,
-        scanned: Scan,
-        loader: Any,
-        size: int,
-        run: Callable[[Any], Problem],
-        shrinks: Callable[[Exception], bool],
-    ) -> None:
-        self.scan, self._loader, self._run, self._shrinks = scanned, loader, run, shrinks
+    def __init__(self, job: TrainingJob, trains: bool, loader: Any, scanned: Scan) -> None:
+        self.scan, self._job, self._trains, self._loader = scanned, job, trains, loader
+        with faults.probe("no training step can be set up"):
+            self._step = job.stepper()
         # Without a batch sampler, each of the dataset's items is a whole batch.
         self._batched = getattr(loader, "base_dataloader", loader).batch_sampler is not None
-        self.size = size if self._batched else 1
+        size = job.batch_size if trains else job.eval_batch_size
+        self.size = min(size, scanned.read) if self._batched else 1
         self.good = 0
         self.problems: dict[int, Problem] = {}
 
@@ -87,7 +63,7 @@ class RowProbe:
         try:
             return self._run(self.collate([self.good] * (self.size - len(rows)) + rows))
         except Exception as error:
-            shrinks = self._shrinks(error)
+            shrinks = self._trains and self._job.finds_batch_size and gpu.calls_for_smaller_batch(error)
             if not (shrinks or is_out_of_memory(error)):
                 return Failure.of(error)
             if not shrinks or self.size == 1:
@@ -100,27 +76,10 @@ class RowProbe:
             self.problems[row] = self.of_batch([row])
         return self.problems[row]
 
-
-@contextmanager
-def probing(trainer: Any, source: Source, loader: Any, scanned: Scan) -> Iterator[RowProbe]:
-    """Nothing that the probe does to the trainer outlasts this context."""
-    with dry_run.of_trainer(trainer, trainer.train_dataset):
-        with faults.probe("no training step can be set up"):
-            step = Stepper(trainer)
-
-        def train(inputs: Any) -> Problem:
-            return step(inputs).non_finite(scaled=trainer.accelerator.scaler is not None)
-
-        def evaluate(inputs: Any) -> Problem:
-            # A batch without labels that count has a loss of NaN too, and does no harm.
-            finite = all(tensor.isfinite().all() for tensor in tensors(inputs).values())
-            loss = trainer.prediction_step(trainer.model.eval(), inputs, True)[0]
-            return None if finite or loss is None or math.isfinite(loss) else f"the loss is {float(loss)}"
-
-        def shrinks(error: Exception) -> bool:
-            return source.trains and gpu.shrinks_batch(trainer, error)
-
-        size = trainer._train_batch_size if source.trains else trainer.args.eval_batch_size
-        yield RowProbe(
-            scanned, loader, min(size, scanned.read), train if source.trains else evaluate, shrinks
-        )
+    def _run(self, inputs: Any) -> Problem:
+        if self._trains:
+            return self._step(inputs).non_finite(self._job.scales_loss)
+        # A batch without labels that count has a loss of NaN too, and does no harm.
+        finite = all(tensor.isfinite().all() for tensor in tensors(inputs).values())
+        loss = self._job.evaluation_loss(inputs)
+        return None if finite or loss is None or math.isfinite(loss) else f"the loss is {float(loss)}"

@@ -60,10 +60,8 @@ class Scan:
             entering = values > (best[-1] if len(best) == self.depth else -math.inf)
             if entering.any() and (len(best) or len(self.rankings) < _MAX_MEASURES):
                 best, order = torch.cat([best, values[entering]]).sort(descending=True, stable=True)
-                self.rankings[measure] = (
-                    torch.cat([rows, new_rows[entering]])[order][: self.depth],
-                    best[: self.depth],
-                )
+                rows = torch.cat([rows, new_rows[entering]])[order]
+                self.rankings[measure] = rows[: self.depth], best[: self.depth]
         if self.examples:
             kept = {row for rows, _ in self.rankings.values() for row in rows.tolist()}
             self.examples = {row: self.examples[row] for row in kept}
@@ -88,22 +86,16 @@ def scan(dataset: Any, name: str, deadline: float, limit: int | None = None) -> 
 
 def _has_plain_columns(dataset: Any) -> bool:
     """Whether the Arrow table holds what the collator gets: no transform, and no image or sound to decode."""
-    return (
-        is_arrow(dataset)
-        and dataset.format["type"] != "custom"
-        and "binary" not in str(dataset.data.schema.types)
-    )
+    is_untransformed = is_arrow(dataset) and dataset.format["type"] != "custom"
+    return is_untransformed and "binary" not in str(dataset.data.schema.types)
 
 
 def _by_column(dataset: Any) -> Chunks:
     """Read in the order of the file. After a shuffle, `datasets` would fetch each row by itself."""
     columns = None if dataset.format["output_all_columns"] else dataset.format["columns"]
-    mapping = dataset._indices
-    stored = (
-        torch.arange(len(dataset))
-        if mapping is None
-        else torch.tensor(mapping.column(0).to_numpy().astype("int64"))
-    )
+    stored = torch.arange(len(dataset))
+    if dataset._indices is not None:
+        stored = torch.tensor(dataset._indices.column(0).to_numpy().astype("int64"))
     for rows in torch.split(stored.argsort(), _ARROW_CHUNK) if len(stored) else ():
         first, span = int(stored[rows[0]]), int(stored[rows[-1]] - stored[rows[0]]) + 1
         if span <= 4 * len(rows):
@@ -125,10 +117,8 @@ def _by_row(result: Scan, deadline: float, limit: int | None) -> Chunks:
                 break
         if not count:
             return
-        yield (
-            torch.arange(result.read, result.read + count),
-            {measure: each[:count] for measure, each in numbers.items()},
-        )
+        numbered = torch.arange(result.read, result.read + count)
+        yield numbered, {measure: each[:count] for measure, each in numbers.items()}
 
 
 def _of_indexed(dataset: Any) -> Iterator[Mapping[Measure, float]]:

@@ -18,10 +18,10 @@ from outsan.errors import OutsanError
 from outsan.gate.checks.evaluation.facts import Evaluation, EvaluationStep, Leaf
 from outsan.gate.checks.memory import predictions
 from outsan.gate.checks.memory.facts import Memory
-from outsan.gate.failure import Failure, named
+from outsan.gate.failure import named
 from outsan.gate.jobs import dry_run, faults
-from outsan.gate.jobs.batches import Batch, Copy, call, locate_edits, sample
-from outsan.gate.journal import Journal, Skipped
+from outsan.gate.jobs.batches import Batch, Copy, call, choose, draw, locate_edits
+from outsan.gate.journal import Journal, Missing, Skipped
 from outsan.plain import describe
 from outsan.predictions.preparation import generation_options
 from outsan.trainer.leaves import address, leaves
@@ -48,32 +48,27 @@ class Request:
 
 
 def of_model(model: nn.Module, batches: list[Batch], journal: Journal) -> None:
-    evaluation, copies = Evaluation(None, batches=len(batches)), list(map(Copy, batches))
-    try:
+    evaluation, copies = Evaluation(None, batches=len(batches)), [Copy(batch.inputs) for batch in batches]
+
+    def run() -> None:
         with dry_run.of_model(model), torch.no_grad():
-            config = getattr(model, "config", None)
+            config, library = getattr(model, "config", None), sys.modules.get("transformers")
             # From transformers 5.0, Trainer overwrites this with an argument that is off by default.
-            arguments = (
-                getattr(sys.modules.get("transformers"), "TrainingArguments", None) if config else None
-            )
-            if config is not None and hasattr(arguments, "use_cache"):
+            if config and hasattr(getattr(library, "TrainingArguments", None), "use_cache"):
                 config.use_cache = False
-            for each in copies:
+            for batch, each in zip(batches, copies, strict=True):
                 output = call(model.eval(), each.inputs)
                 evaluation.tree = evaluation.tree or _tree(output)
                 kept = _kept_by_trainer(model, output, None)
                 labels = each.inputs.get("labels", ()) if isinstance(each.inputs, Mapping) else ()
                 collected = kept | _outline(leaves(labels, "labels"))
-                evaluation.steps.append(EvaluationStep(each.batch.rows, kept, collected))
+                evaluation.steps.append(EvaluationStep(batch.rows, kept, collected))
             evaluation.edits = locate_edits(copies, partial(call, model))
-    except Skipped:
-        raise
-    except Exception as error:
-        evaluation.failure = evaluation.incurable = Failure.of(error)
+
+    evaluation.failure = evaluation.incurable = faults.of_the_job(run)
     journal.add(evaluation)
     journal.tried("evaluate")
-    with journal.recording(Memory):
-        raise Skipped("needs a trainer, which has the dataset")
+    journal.add(Missing(Memory, "needs a trainer, which has the dataset"))
 
 
 def of_trainer(trainer: Any, request: Request, journal: Journal) -> None:
@@ -89,14 +84,14 @@ def of_trainer(trainer: Any, request: Request, journal: Journal) -> None:
         generates=getattr(args, "predict_with_generate", False) and not loss_only,
         hidden=trainer.compute_metrics is None and not request.predicting,
     )
-    loop.run(evaluation)
-    evaluation.incurable = evaluation.failure
+    evaluation.failure = evaluation.incurable = faults.of_the_job(partial(loop.run, evaluation))
     if evaluation.failure and evaluation.batches and not evaluation.patched:
         # A report recommends `patch` only for what it has seen `patch` fix.
-        loop.run(second := Evaluation(None, patched=True))
-        evaluation.incurable = second.failure
+        evaluation.incurable = faults.of_the_job(partial(loop.run, Evaluation(None, patched=True)))
     journal.add(evaluation)
-    journal.tried("evaluate", *["generate"] * evaluation.generates)
+    journal.tried("evaluate")
+    if evaluation.generates:
+        journal.tried("generate")
     if not one_by_one:
         with journal.recording(Memory):
             journal.add(predictions.project(trainer, request.dataset, evaluation, loop.bytes_per_example))
@@ -114,33 +109,26 @@ class _DryLoop:
     def run(self, evaluation: Evaluation) -> None:
         """Fill in `evaluation`, under `patch` if it says so."""
         trainer, request = self._trainer, self._request
-        try:
-            with dry_run.of_trainer(trainer, request.dataset), Overrides() as undo:
-                self._batches = self._batches or sample(
-                    request.dataset, trainer.args.eval_batch_size, self._load
-                )
-                evaluation.batches, copies = len(self._batches), list(map(Copy, self._batches))
-                _prepare(trainer, request)
-                if evaluation.patched and options(trainer) is None:
-                    undo.on_exit(partial(unpatch, patch(trainer)))
-                with Overrides() as watching:
-                    if not evaluation.patched:
-                        _observe(trainer, request, self._batches, evaluation, watching)
-                    result = self._evaluate(*(each.inputs for each in copies))
-                arrays = leaves((result.predictions, result.label_ids))
-                size = sum(getattr(array, "nbytes", 0) for _, array in arrays)
-                self.bytes_per_example = size / sum(batch.rows or 1 for batch in self._batches)
-                evaluation.edits = locate_edits(copies, self._evaluate)
-        except Skipped:
-            raise
-        except Exception as error:
-            evaluation.failure = Failure.of(error)
+        with dry_run.of_trainer(trainer, request.dataset), Overrides() as undo:
+            if not self._batches:
+                self._batches = choose(draw(request.dataset, trainer.args.eval_batch_size, self._load))
+            evaluation.batches, copies = len(self._batches), [Copy(batch.inputs) for batch in self._batches]
+            _prepare(trainer, request)
+            if evaluation.patched and options(trainer) is None:
+                undo.on_exit(partial(unpatch, patch(trainer)))
+            with Overrides() as watching:
+                if not evaluation.patched:
+                    _observe(trainer, request, self._batches, evaluation, watching)
+                result = self._evaluate(*(each.inputs for each in copies))
+            arrays = leaves((result.predictions, result.label_ids))
+            size = sum(getattr(array, "nbytes", 0) for _, array in arrays)
+            self.bytes_per_example = size / sum(batch.rows or 1 for batch in self._batches)
+            evaluation.edits = locate_edits(copies, self._evaluate)
 
     def _load(self, dataset: object) -> Any:
         trainer = self._trainer
-        self._loader = (
-            trainer.get_test_dataloader if self._request.predicting else trainer.get_eval_dataloader
-        )(dataset)
+        load = trainer.get_test_dataloader if self._request.predicting else trainer.get_eval_dataloader
+        self._loader = load(dataset)
         return self._loader
 
     def _evaluate(self, *inputs: Any) -> Any:
@@ -161,17 +149,14 @@ def _prepare(trainer: Any, request: Request) -> None:
         trainer.evaluator = None  # sentence-transformers' loop ends with this, on a dataset of its own.
     # During training the model is not cast for `bf16_full_eval`.
     trainer.is_in_train = trainer.train_dataset is not None and not request.predicting
-    if trainer.preprocess_logits_for_metrics is not None:
-        trainer.preprocess_logits_for_metrics = partial(
-            named, "preprocess", trainer.preprocess_logits_for_metrics
-        )
+    if (preprocess := trainer.preprocess_logits_for_metrics) is not None:
+        trainer.preprocess_logits_for_metrics = partial(named, "preprocess", preprocess)
     args.prediction_loss_only |= request.loss_only
     if getattr(args, "predict_with_generate", False):
         if hasattr(trainer.model, "generate"):
             vars(trainer.model)["generate"] = partial(named, "generate", trainer.model.generate)
-        trainer._gen_kwargs = generation_options(
-            trainer, {"max_time": _GENERATION_SECONDS, **request.generation}
-        )
+        arguments = {"max_time": _GENERATION_SECONDS, **request.generation}
+        trainer._gen_kwargs = generation_options(trainer, arguments)
 
 
 class _Replay(list[Any]):
@@ -216,9 +201,7 @@ def _observe(
         steps[-1].collected |= _by_output_path(predictions, outputs)
         return predictions
 
-    undo.hook(
-        trainer.model, lambda *_: outputs.clear(), lambda _module, _args, output: outputs.append(output)
-    )
+    undo.hook(trainer.model, lambda *_: outputs.clear(), lambda _model, _args, output: outputs.append(output))
     undo.wrap(trainer, "prediction_step", prediction_step)
     undo.wrap(trainer, "preprocess_logits_for_metrics", preprocess)
 
@@ -274,8 +257,8 @@ def _by_output_path(predictions: object, outputs: list[object]) -> dict[str, Lea
     """Outline `predictions`, calling each leaf that comes from the model's output by its path there."""
 
     def identity(leaf: object) -> object:
-        if isinstance(leaf, torch.Tensor):
-            return (address(leaf), leaf.shape, leaf.storage_offset()) if address(leaf) else id(leaf)
+        if isinstance(leaf, torch.Tensor) and address(leaf):
+            return address(leaf), leaf.shape, leaf.storage_offset()
         return id(leaf)
 
     candidates: dict[object, list[str]] = {}
@@ -290,9 +273,8 @@ def _outline(found: Iterable[tuple[str, object]]) -> dict[str, Leaf]:
     def outline(leaf: object) -> Leaf:
         if isinstance(leaf, torch.Tensor):
             return Leaf(tuple(leaf.shape), "a tensor")
-        name = type(leaf).__name__
-        return Leaf(
-            None, "None" if leaf is None else f"a cache ({name})" if is_cache(leaf) else f"of type {name}"
-        )
+        if is_cache(leaf):
+            return Leaf(None, f"a cache ({type(leaf).__name__})")
+        return Leaf(None, "None" if leaf is None else f"of type {type(leaf).__name__}")
 
     return {path: outline(leaf) for path, leaf in found}

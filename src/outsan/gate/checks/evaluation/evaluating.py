@@ -65,9 +65,7 @@ class Evaluating:
         self.done |= call.name == "evaluate"
         journal.tried("evaluate")
         result, confirmed = self._once(call, short), True
-        unexplained = [
-            each for each in result.raised if not (each.cure or met_earlier(journal, each.failure))
-        ]
+        unexplained = [r for r in result.raised if not (r.cure or met_earlier(journal, r.failure))]
         # A rank whose loop has failed is no longer in step with the others.
         in_step = self._run.may_retry or result.value is not None
         doubtful = bool(unexplained) or self._may_lack_examples(call, result)
@@ -81,17 +79,16 @@ class Evaluating:
         if call.name == "predict":
             return result.value if short is whole else self._repeated(result.value, short, whole)
 
-        evaluated = None
-        if isinstance(result.value, Mapping):
-            evaluated = journal.add(
-                Evaluated(list(result.value), self._keys, list(self._trainer.label_names))
-            )
-        elif result.value is not None:
+        if not isinstance(result.value, Mapping | None):
             return result.value
+        evaluated = Evaluated(list(result.value or ()), self._keys, list(self._trainer.label_names))
+        if result.value is not None:
+            journal.add(evaluated)
         values, wanted = result.value or {}, self._wanted()
         if wanted is None or wanted in values or not self._trainer.is_in_train:
             return values
-        journal.tried(*["best-model"] * result.has_metrics)
+        if result.has_metrics:
+            journal.tried("best-model")
         missing = MetricMissing(wanted, evaluated if result.has_metrics else None, confirmed)
         return _Metrics(values, wanted, partial(journal.add, missing))
 
@@ -118,11 +115,8 @@ class Evaluating:
             if any(memory.peak > memory.free for memory in journal.of(Memory)):
                 raise _OutOfTime
             rows = sum(len(each) for each in by_source(_=call.dataset).values() if isinstance(each, Sized))
-            self._ticks, self._batches, start = (
-                [],
-                rows / self._trainer.args.eval_batch_size / ranks.count(),
-                time.monotonic(),
-            )
+            self._batches = rows / self._trainer.args.eval_batch_size / ranks.count()
+            self._ticks, start = [], time.monotonic()
             try:
                 sets.results[key] = self._once(call, call.dataset)
             finally:
@@ -151,10 +145,8 @@ class Evaluating:
         self._run.journal.add(Predicted(len(short)))
         self._run.journal.note(f"predict ran on {len(short):,} of its {len(whole):,} examples.")
         arrays = (output.predictions, output.label_ids)
-        if (
-            sum(getattr(each, "nbytes", 0) for each in leaves(arrays)) / len(short) * len(whole)
-            > _MAX_REPEATED
-        ):
+        size = sum(getattr(each, "nbytes", 0) for each in leaves(arrays))
+        if size / len(short) * len(whole) > _MAX_REPEATED:
             return output
         rows = [row * len(short) // len(whole) for row in range(len(whole))]
         predictions, labels = map_leaves(
@@ -170,12 +162,7 @@ class Evaluating:
     def _may_lack_examples(self, call: Call, result: _Result) -> bool:
         """Whether the best-model metric is absent in a way that more examples may change."""
         wanted, sets, trainer = self._wanted(), call.dataset, self._trainer
-        if (
-            wanted is None
-            or not result.has_metrics
-            or wanted in result.value
-            or sets is not trainer.eval_dataset
-        ):
+        if sets is not trainer.eval_dataset or not (wanted and result.has_metrics) or wanted in result.value:
             return False
         prefixes = [f"eval_{name}_" for name in sets] if isinstance(sets, dict) else ["eval_"]
         possible = any(wanted.startswith(prefix) and wanted != f"{prefix}loss" for prefix in prefixes)

@@ -10,9 +10,10 @@ import torch
 from outsan.gate.checks import remedies
 from outsan.gate.checks.evaluation.facts import GenerationFailed
 from outsan.gate.checks.remedies import Remedy
-from outsan.gate.checks.step.dry_training import DryTraining
 from outsan.gate.failure import Failure
-from outsan.gate.jobs import dry_run
+from outsan.gate.jobs import faults
+from outsan.gate.jobs.batches import Batch
+from outsan.gate.jobs.job import TrainingJob
 from outsan.gate.journal import Journal, Skipped
 from outsan.trainer.leaves import tensors
 
@@ -28,18 +29,25 @@ def applies(model: Any) -> bool:
     return hasattr(model, "generate") and getattr(model, "can_generate", bool)() and not masked
 
 
-def generate(training: DryTraining, met: Failure | None, journal: Journal) -> None:
+def generate(job: TrainingJob, batches: list[Batch], met: Failure | None, journal: Journal) -> None:
     """`met` is the failure of `generate` in the run's own evaluation, if it had one."""
-    own = _failure(training)
+    prompt = _prompt(job.model, tensors(batches[0].inputs if batches else None))
+
+    def attempt(remedy: Remedy | None = None) -> None:
+        with job.dry_run(), torch.no_grad(), job.autocast():
+            if remedy:
+                remedy.apply(job.owner)
+            model: Any = job.model.eval()
+            model.generate(**job.on_device(prompt), min_new_tokens=3, max_new_tokens=3)
+
+    own = faults.of_the_job(attempt)
     journal.tried("generate")
     if failure := met or own:
-        cured = own is not None and _failure(training, _NO_CACHE) is None
+        cured = own is not None and faults.of_the_job(lambda: attempt(_NO_CACHE)) is None
         journal.add(GenerationFailed(failure, met is not None, _NO_CACHE.text if cured else ""))
 
 
-def _failure(training: DryTraining, remedy: Remedy | None = None) -> Failure | None:
-    trainer, model = training.trainer, training.model
-    inputs = tensors(training.batches[0].inputs if training.batches else None)
+def _prompt(model: Any, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     main = getattr(model, "main_input_name", "input_ids")
     # A preference trainer's batch has `prompt_input_ids` and the like.
     name = min((key for key in inputs if key.endswith(main)), key=len, default=None)
@@ -55,15 +63,4 @@ def _failure(training: DryTraining, remedy: Remedy | None = None) -> Failure | N
         del prompt["attention_mask"]  # It is made for the length of a training example.
     if prompt.keys() <= _TEXT:  # A whole example may leave no position free for a new token.
         prompt = {key: value[:1, :_PROMPT_LENGTH] for key, value in prompt.items()}
-    try:
-        with dry_run.of_trainer(trainer, None), torch.no_grad(), trainer.accelerator.autocast():
-            if remedy:
-                remedy.apply(trainer)
-            trainer.model.eval().generate(
-                **trainer._prepare_inputs(prompt), min_new_tokens=3, max_new_tokens=3
-            )
-    except Skipped:
-        raise
-    except Exception as error:
-        return Failure.of(error)
-    return None
+    return prompt

@@ -13,6 +13,7 @@ from outsan.gate.checks.guarded_run import GuardedRun
 from outsan.gate.checks.raised import Raised
 from outsan.gate.checks.remedies import Remedy
 from outsan.gate.failure import Failure, named
+from outsan.gate.jobs.job import TrainingJob
 
 METRICS, PREPROCESS = "compute_metrics", "preprocess_logits_for_metrics"
 
@@ -32,13 +33,14 @@ def _call(run: GuardedRun, name: str, original: Callable[..., Any], /, *args: An
             raise TypeError(f"it returns {type(result).__name__}, and Trainer needs a dict of metrics")
         return result
 
-    run.journal.tried(*["metrics"] * (name == METRICS))
+    if name == METRICS:
+        run.journal.tried("metrics")
     try:
         with run.journal.during("metrics" if name == METRICS else "evaluate"):
             return checked(original)
     except Exception as error:
         failure = Failure.of(error)
-        for together in _remedies(run.trainer, name):
+        for together in _remedies(run.job, name):
             holder = SimpleNamespace(**{name: original})
             for remedy in together:
                 remedy.apply(holder)
@@ -52,18 +54,11 @@ def _call(run: GuardedRun, name: str, original: Callable[..., Any], /, *args: An
         raise  # There is nothing to go on with, so evaluation ends here.
 
 
-def _remedies(trainer: Any, name: str) -> list[list[Remedy]]:
+def _remedies(job: TrainingJob, name: str) -> list[list[Remedy]]:
     if name == PREPROCESS:
         return [[Remedy(remedies.preprocess_first_logits)]]
-    tokenizer = vars(trainer).get("processing_class") or vars(trainer).get("tokenizer")
-    holders = (
-        tokenizer,
-        getattr(trainer.data_collator, "tokenizer", None),
-        getattr(trainer.model, "config", None),
-    )
+    holders = (job.tokenizer, getattr(job.model, "config", None))
     pad = next((token for each in holders if type(token := getattr(each, "pad_token_id", None)) is int), 0)
-    first, padded = (
-        Remedy(remedies.measure_first_logits),
-        Remedy(remedies.measure_with_padding, pad_token_id=pad),
-    )
+    first = Remedy(remedies.measure_first_logits)
+    padded = Remedy(remedies.measure_with_padding, pad_token_id=pad)
     return [[first], [padded], [padded, first]]

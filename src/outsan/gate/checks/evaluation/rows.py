@@ -32,7 +32,8 @@ class RowCounter:
         self._bare = None
         result = original(*args, **kwargs)
         if (shape := self._bare) and isinstance(kept := result[1], torch.Tensor):
-            self._cut += kept.numel() == (shape[0] - 1) * shape[1:].numel()
+            lacks_a_row = kept.numel() == (shape[0] - 1) * shape[1:].numel()
+            self._cut += int(lacks_a_row)
         return result
 
     def _loop(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -43,13 +44,11 @@ class RowCounter:
         return output
 
     def _count(self, loader: object, output: Any) -> None:
-        arguments, dataset = self._run.trainer.args, getattr(loader, "dataset", None)
+        args, dataset = self._run.trainer.args, getattr(loader, "dataset", None)
         labels, predictions = (_rows(getattr(output, name, None)) for name in ("label_ids", "predictions"))
-        if predictions is not None and getattr(arguments, "eval_do_concat_batches", True):
+        if predictions is not None and getattr(args, "eval_do_concat_batches", True):
             examples = len(dataset) if isinstance(dataset, Sized) else output.num_samples
-            self._run.journal.add(
-                Rows(examples, labels, predictions, self._cut, arguments.dataloader_drop_last)
-            )
+            self._run.journal.add(Rows(examples, labels, predictions, self._cut, args.dataloader_drop_last))
 
 
 def _rows(value: object) -> int | None:

@@ -6,6 +6,7 @@ import copy
 import inspect
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from torch import nn
 
 from outsan.gate.failure import Failure
 from outsan.gate.jobs.origins import ORIGINS, Origin
-from outsan.gate.jobs.samples import Sample
+from outsan.gate.jobs.samples import Sample, size_of
 from outsan.gate.jobs.snapshot import same_random_state
 from outsan.gate.journal import Skipped
 from outsan.undo import Overrides
@@ -101,10 +102,10 @@ def _class_of(model: object) -> Any:
 
 def _placement(model: Any) -> dict[str, Any]:
     """The arguments that keep a second copy as small as the first, and make it compute in the same way."""
-    sizes: dict[torch.dtype, int] = {}
+    sizes = Counter[torch.dtype]()
     for weight in model.parameters():
         if weight.is_floating_point():
-            sizes[weight.dtype] = sizes.get(weight.dtype, 0) + getattr(weight, "ds_numel", weight.numel())
+            sizes[weight.dtype] += size_of(weight)
     # The argument is called `dtype` from 4.56, when the config got a field of that name.
     dtype = "dtype" if hasattr(model.config, "dtype") else "torch_dtype"
     options = {dtype: max(sizes, key=sizes.__getitem__), "device_map": getattr(model, "hf_device_map", None)}

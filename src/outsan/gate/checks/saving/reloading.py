@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from outsan.gate.checks.guarded_run import GuardedRun
 from outsan.gate.checks.saving import loading
 from outsan.gate.checks.saving.facts import Cause, Learned, Reloaded, WeightDifference
 from outsan.gate.failure import Failure, is_out_of_memory, users_line
 from outsan.gate.hooks import wrapping
 from outsan.gate.jobs import faults
-from outsan.gate.jobs.samples import Sample, is_sharded, plain_name, weights_of, whole_sample
+from outsan.gate.jobs.job import TrainingJob
+from outsan.gate.jobs.samples import Sample, is_sharded, plain_name, size_of, weights_of, whole_sample
 from outsan.gate.jobs.snapshot import same_random_state
-from outsan.gate.journal import Inconclusive, Skipped
+from outsan.gate.journal import Inconclusive, Journal, Skipped
 from outsan.plain.tree import map_leaves
 from outsan.trainer.leaves import tensors
 from outsan.undo import Overrides
@@ -51,7 +51,7 @@ class State(NamedTuple):
 
 
 class OutputProbe:
-    """Runs models on the first batch that the trainer gives its own, without dropout or gradients."""
+    """Runs models on the first batch that the job gives its own, without dropout or gradients."""
 
     def __init__(self, autocast: torch.dtype | None) -> None:
         self._call: tuple[tuple[Any, ...], dict[str, Any]] | None = None
@@ -115,31 +115,25 @@ class Reloading:
     It holds no model, so that a script can free its own.
     """
 
-    def __init__(self, run: GuardedRun) -> None:
-        trainer = run.trainer
-        autocast = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer.accelerator.mixed_precision)
-        self._probe = OutputProbe(autocast if trainer.accelerator.native_amp else None)
-        self._probe.watch(trainer.model, run.undo)
-        self._journal, self._is_main = run.journal, trainer.args.process_index == 0
+    def __init__(self, job: TrainingJob, journal: Journal, undo: Overrides) -> None:
+        self._probe = OutputProbe(job.autocast_dtype)
+        self._probe.watch(job.model, undo)
+        self._journal, self._is_main, base = journal, job.is_main, loading.base_of(job.model)
         self._model: Callable[[], Any] = lambda: None
-        self._base_class: type = type(loading.base_of(trainer.model))
-        self._quantised = getattr(loading.base_of(trainer.model), "is_quantized", False)
+        self._base_class, self._quantised = type(base), getattr(base, "is_quantized", False)
         self._untrained: Outputs = {}
         self._trained = State({}, {}, set())
         self._final: Reloaded | None = None
         self._merged = self._saving = False
 
-    def before_training(self, run: GuardedRun) -> None:
-        model = run.trainer.model
-        self._probe.watch(
-            model, run.undo
-        )  # With `model_init`, it is not the one that the trainer had before.
+    def before_training(self, model: nn.Module, undo: Overrides) -> None:
+        self._probe.watch(model, undo)  # With `model_init`, it is not the one that the job had before.
         if not is_sharded(model):
             self._untrained = self._probe.outputs(model)
 
-    def final_save(self, trainer: Any, trained: set[str], folder: Path | None) -> None:
+    def final_save(self, model: nn.Module, trained: set[str], folder: Path | None) -> None:
         """Every rank has to call this. `folder` is None if the save has failed."""
-        model = getattr(trainer.model, "_orig_mod", trainer.model)
+        model = getattr(model, "_orig_mod", model)
         with self._journal.during("reload"), self._journal.recording(Reloaded):
             if any(hasattr(module, "_fsdp_wrapped_module") for module in model.modules()):
                 raise Skipped("FSDP1 flattens the weights; rehearse under FSDP2")
@@ -203,9 +197,8 @@ class Reloading:
             if all(sample.equals(self._trained.weights.get(name)) for name, sample in weights.items()):
                 return self._final
         # A whole model's save has to keep every parameter.
-        kept = {
-            n for n, w in weights_of(model).items() if w.requires_grad or not hasattr(model, "peft_config")
-        }
+        is_whole = not hasattr(model, "peft_config")
+        kept = {name for name, weight in weights_of(model).items() if is_whole or weight.requires_grad}
         saved = self._probe.state(model, self._trained.trained if is_trained else kept, runs=alike)
         if state_dict is not None and not is_trained:
             raise Skipped("the script saves a state dict that need not be the model's own")
@@ -218,10 +211,8 @@ class Reloading:
 
     def _reload(self, model: Any, saved: State, folder: Path) -> tuple[Reloaded, Outputs]:
         way = loading.way_for(model, folder)
-        fact, outputs = (
-            Reloaded(way.phrase, way.adapter, sharded=is_sharded(model), unbuilt=not way.load),
-            Outputs(),
-        )
+        fact = Reloaded(way.phrase, way.adapter, sharded=is_sharded(model), unbuilt=not way.load)
+        outputs: Outputs = {}
         if not way.load:
             _find_in_files(saved, folder, fact)
             self._journal.note(f"The save was read {way.phrase}, and no model was built from it.")
@@ -230,7 +221,7 @@ class Reloading:
             del loaded
         if not fact.sharded:
             fact.overriding = _overriding(model)
-        if sum(getattr(w, "ds_numel", w.numel()) for w in model.parameters()) > _LARGE:
+        if sum(map(size_of, model.parameters())) > _LARGE:
             gc.collect()
         self._journal.tried("reload")
         return fact, outputs
@@ -249,28 +240,22 @@ class Reloading:
         found = self._probe.state(loaded.model, set(), runs)
         for name, sample in saved.weights.items():
             other = found.weights.get(name)
+            is_same = sample.equals(other and other._replace(dtype=dtypes[name]))
             # `original_module` is PEFT's unused copy of a module that it trains in full.
-            if (
-                not sample.equals(other and other._replace(dtype=dtypes[name]))
-                and "original_module" not in name
-            ):
+            if not is_same and "original_module" not in name:
                 cause = _cause(weights.get(name), name in saved.trained, loaded.new)
                 fact.weights[name] = WeightDifference(cause, sample.distance(other))
         fact.compiled = any("._orig_mod." in name for name, _ in model.named_parameters())
         fact.tied = sorted(_tied(loaded.model) - _tied(model))
         fact.outputs = _distance(saved.outputs, found.outputs)
-        used = {
-            *dtypes.values(),
-            *(each.dtype for each in (*saved.weights.values(), *saved.outputs.values())),
-        }
+        used = {*dtypes.values(), *(s.dtype for s in (*saved.weights.values(), *saved.outputs.values()))}
         fact.rounded = bool(self._probe.autocast or used & {torch.float16, torch.bfloat16})
         fact.patched = _patched(model) > _patched(loaded.model)
         if fact.rounded and fact.outputs and not fact.sharded:
             fact.rounding = self._with_lost_weights(model, saved, loaded.model, fact)
         if fact.outputs is None:
-            self._journal.note(
-                "After the reload only the weights were compared, as no batch ran on both models."
-            )
+            note = "After the reload only the weights were compared, as no batch ran on both models."
+            self._journal.note(note)
         return found.outputs
 
     def _with_lost_weights(self, model: Any, saved: State, loaded: nn.Module, fact: Reloaded) -> float | None:
@@ -286,13 +271,12 @@ def _load(way: loading.Way, model: Any, folder: Path, fact: Reloaded) -> loading
     """The save, loaded. If it is the save's fault that this fails, `fact` gets the failure."""
     try:
         return way.follow(model, folder)
+    except Skipped:
+        raise
     except Exception as error:
-        if isinstance(error, Skipped):
-            raise
         if is_out_of_memory(error):
-            raise Skipped(
-                "a second copy of the model, which the job never holds, does not fit on the GPU"
-            ) from None
+            reason = "a second copy of the model, which the job never holds, does not fit on the GPU"
+            raise Skipped(reason) from None
         failure = Failure.of(error)
     if failure.excuse or "MemoryError" in failure.kinds:
         raise Inconclusive(failure.excuse or "There is no memory for a second copy of the model.", failure)
@@ -318,7 +302,9 @@ def _cause(loaded: torch.Tensor | None, trained: bool, new: set[int]) -> Cause:
         return "absent"
     if trained:
         return "trained"
-    return "new" if id(loaded) in new else "frozen" if isinstance(loaded, nn.Parameter) else "buffer"
+    if id(loaded) in new:
+        return "new"
+    return "frozen" if isinstance(loaded, nn.Parameter) else "buffer"
 
 
 def _tied(model: nn.Module) -> set[str]:

@@ -13,7 +13,8 @@ import torch
 
 from outsan.gate.checks.saving.facts import Resumed, ResumedWithPatch
 from outsan.gate.failure import failure_of
-from outsan.gate.jobs.samples import Sample, local_samples, weights_of
+from outsan.gate.jobs.job import TrainingJob
+from outsan.gate.jobs.samples import Sample, innermost, local_samples, weights_of
 from outsan.trainer import checkpoints
 from outsan.trainer.leaves import same_tensors, tensors
 
@@ -26,34 +27,30 @@ class StepState:
     """The state in which a step begins, and the loss that it gives. It holds this rank's shards only.
 
     Attributes:
-        keeps_order: False within a later epoch of a run that saves only between epochs. Some releases
-            shuffle again when they resume there, which that run never does.
+        keeps_order: Whether a resume should give it the same batch.
     """
 
     weights: dict[str, Sample]
-    trainable: set[str]
     moments: dict[str, Sample]
+    trainable: set[str]
     rates: list[float]
     batch: dict[str, torch.Tensor]
     keeps_order: bool
     loss: float = math.nan
 
     @classmethod
-    def of(cls, trainer: Any, inputs: object) -> StepState:
-        weights, optimizer = weights_of(trainer.model), trainer.optimizer
-        while hasattr(optimizer, "optimizer"):  # The wrappers of accelerate and DeepSpeed.
-            optimizer = optimizer.optimizer
+    def of(cls, job: TrainingJob, inputs: object) -> StepState:
+        weights, optimizer = weights_of(job.model), innermost(job.optimizer)
         names = {id(weight): name for name, weight in weights.items()}
         held = (weight for group in optimizer.param_groups for weight in group["params"])
         # DeepSpeed's optimizer holds flat copies of the weights, which have no names.
         moments = tensors({names.get(id(w), n): optimizer.state.get(w, {}) for n, w in enumerate(held)})
         moments = {path: tensor for path, tensor in moments.items() if not tensor.is_sparse}
         trainable = {name for name, weight in weights.items() if weight.requires_grad}
-        rates = [float(group.get("lr") or 0) for group in trainer.optimizer.param_groups]
+        rates = [float(group.get("lr") or 0) for group in job.optimizer.param_groups]
         batch = {path: tensor.detach().to("cpu", copy=True) for path, tensor in tensors(inputs).items()}
-        epochs, fraction = divmod(trainer.state.epoch or 0, 1)
-        keeps_order = not (trainer.args.save_strategy == "epoch" and epochs and fraction)
-        return cls(local_samples(weights), trainable, local_samples(moments), rates, batch, keeps_order)
+        samples = local_samples(weights), local_samples(moments)
+        return cls(*samples, trainable, rates, batch, job.resumes_in_order)
 
     def against(self, resumed: StepState, random_data: bool) -> Resumed:
         return Resumed(
@@ -71,11 +68,8 @@ def try_patch(
     trainer: Any, checkpoint: Path, saved: StepState | None, resumed: StepState | None
 ) -> ResumedWithPatch:
     """Find out whether `patch` restores what the resume did not. This uses the trainer up."""
-    if (
-        not saved
-        or checkpoints.has_own_format(trainer)
-        or (resumed and not changed(saved.weights, resumed.weights))
-    ):
+    is_restored = saved and resumed and not changed(saved.weights, resumed.weights)
+    if not saved or is_restored or checkpoints.has_own_format(trainer):
         return ResumedWithPatch({}, False)
     own = trainer._load_from_checkpoint
     fails = failure_of(partial(own, str(checkpoint)))
@@ -88,15 +82,13 @@ def try_patch(
 
 def changed(before: Mapping[str, Sample], after: Mapping[str, Sample]) -> dict[str, float]:
     """The weights that differ at all, and by how much. A step early in a warm-up moves them very little."""
-    distances = {name: sample.distance(after.get(name)) for name, sample in before.items()}
     cast = {name for name in before.keys() & after.keys() if before[name].dtype != after[name].dtype}
-    return {
-        name: distance
-        for name, distance in distances.items()
-        if distance and not (name in cast and before[name].equals(after[name]))
-    }
+    rounded = {name for name in cast if before[name].equals(after[name])}
+    return {name: size for name, size in _differing(before, after, 0).items() if name not in rounded}
 
 
-def _differing(before: Mapping[str, Sample], after: Mapping[str, Sample]) -> dict[str, float]:
+def _differing(
+    before: Mapping[str, Sample], after: Mapping[str, Sample], tolerance: float = _ROUNDING
+) -> dict[str, float]:
     distances = {name: sample.distance(after.get(name)) for name, sample in before.items()}
-    return {name: distance for name, distance in distances.items() if distance > _ROUNDING}
+    return {name: distance for name, distance in distances.items() if distance > tolerance}

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,12 @@ from outsan.gate.checks.raised import Raised
 from outsan.gate.checks.remedies import Remedy
 from outsan.gate.checks.saving.facts import BestModel, Doomed
 from outsan.gate.checks.saving.resuming import changed
-from outsan.gate.failure import failure_of
+from outsan.gate.failure import Failure, failure_of
 from outsan.gate.jobs.samples import Sample, local_samples, plain_name, weights_of
+from outsan.gate.jobs.snapshot import restored
 from outsan.gate.journal import Skipped
 from outsan.trainer import checkpoints
 from outsan.trainer.leaves import address
-from outsan.undo import Overrides
 
 
 class Saving:
@@ -72,34 +72,35 @@ class Saving:
         """Call `save_model`, away from the script's files. Return the folder, if that works."""
         part = "unasked save" if self._trainer.args.save_strategy == "no" else "final save"
         folder = self._run.folder / "model"
-        with Overrides() as undo:
-            if part == "unasked save":  # Whether the script meets the failure shows only without the fixes.
-                _undo_remedies_on_exit(self._trainer.model, undo)
-            # With any other type, `save_model` writes nothing. A script can switch to this one, too.
-            if plugin := getattr(self._trainer.accelerator.state, "fsdp_plugin", None):
-                undo.set(plugin, state_dict_type=type(plugin.state_dict_type).FULL_STATE_DICT)
-            return folder if self._save(part, partial(self._trainer.save_model, str(folder))) else None
+        return folder if self._save(part, partial(self._run.job.save, folder)) else None
 
     def _save(self, part: str, save: Callable[[], object]) -> bool:
-        """Save, and after a failure apply fixes one by one. Each failure gets the fix that ended it."""
-        run = self._run
         if self.broken:
             return False
-        run.journal.tried("save")
-        with run.journal.during("save"):
+        self._run.journal.tried("save")
+        with self._run.journal.during("save"):
             failure = failure_of(save)
-            for path, remedy in _remedies(self._trainer, run.folder) if failure and run.may_retry else ():
-                remedy.apply(self._trainer)
-                run.remedies.append(remedy)
-                before, failure = failure, failure_of(save)
-                if before and (failure is None or failure.text != before.text):
-                    run.record(Raised(part, before, path, remedy.text))
-                if failure is None:
-                    break
+            if failure and self._run.may_retry:
+                # Whether the script meets the failure of an unasked save shows only without the fixes.
+                with restored(self._trainer.model) if part == "unasked save" else nullcontext():
+                    failure = self._repair(part, save, failure)
         if failure:
-            run.record(Raised(part, failure))
+            self._run.record(Raised(part, failure))
             self.broken = True
         return failure is None
+
+    def _repair(self, part: str, save: Callable[[], object], failure: Failure) -> Failure | None:
+        """Apply fixes one by one. Record each failure with the fix that ends it, and return any other."""
+        for path, remedy in _remedies(self._trainer, self._run.folder):
+            remedy.apply(self._trainer)
+            self._run.remedies.append(remedy)
+            left = failure_of(save)
+            if left is None or left.text != failure.text:
+                self._run.record(Raised(part, failure, path, remedy.text))
+            if left is None:
+                return None
+            failure = left
+        return failure
 
     def _load_best(self, original: Callable[[], object]) -> None:
         if self.broken:
@@ -144,17 +145,6 @@ def _samples(model: Any) -> dict[str, Sample]:
     return local_samples({name: weight for name, weight in weights.items() if name not in unsaved})
 
 
-def _undo_remedies_on_exit(model: Any, undo: Overrides) -> None:
-    """Covers all that `_remedies` changes in a model."""
-    if (config := getattr(model, "generation_config", None)) is not None:
-        undo.preserve(config)
-        undo.on_exit(partial(setattr, model, "generation_config", config))
-    undo.set(model, _state_dict_hooks=model._state_dict_hooks.copy())
-    for tensor in (*model.parameters(), *model.buffers()):
-        if not tensor.is_sparse and not tensor.is_contiguous():
-            undo.on_exit(partial(setattr, tensor, "data", tensor.data))
-
-
 def _link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
@@ -174,9 +164,9 @@ def _remedies(trainer: Any, folder: Path) -> Iterator[tuple[str, Remedy]]:
     state = {name: tensor for name, tensor in model.state_dict().items() if hasattr(tensor, "is_contiguous")}
     if scattered := [name for name, tensor in state.items() if not tensor.is_contiguous()]:
         yield scattered[0], Remedy(remedies.make_contiguous)
-    if tied := [
-        name for name, t in state.items() if address(t) and owners.setdefault(address(t), name) != name
-    ]:
+    # A weight is tied if an earlier one has the same memory.
+    tied = [name for name, t in state.items() if address(t) and owners.setdefault(address(t), name) != name]
+    if tied:
         yield tied[0], Remedy(remedies.save_copies, tied_weights=tied)
 
     logged = [(entry, key) for entry in trainer.state.log_history for key in entry]

@@ -31,6 +31,7 @@ class _Method(NamedTuple):
 def scan(model: nn.Module, journal: Journal) -> None:
     """Record each such read, and whether a dry run in the journal failed in a module of that class."""
     failures = [run.failure for run in journal.of(DryRun) if run.failure]
+    config = getattr(model, "config", None)
     by_class: dict[type, dict[str, nn.Module]] = {}
     for path, module in model.named_modules():
         by_class.setdefault(type(module), {})[path] = module
@@ -40,15 +41,11 @@ def scan(model: nn.Module, journal: Journal) -> None:
             causes = {failure.missing: failure.place for failure in failed if variant is cls}
             proven = {name: place for name, place in causes.items() if name}
             for name, place in (dict(_reads(variant)) | proven).items():
-                lacking = [path for path, module in modules.items() if not _has(module, variant, name)]
+                lacking = [p for p, m in modules.items() if not (hasattr(variant, name) or hasattr(m, name))]
                 if lacking and (name in proven or not _may_be_set(variant, cls, name)):
-                    met, known = (
-                        name in causes or None in causes,
-                        hasattr(getattr(model, "config", None), name),
-                    )
-                    journal.add(
-                        UnsetAttribute(lacking[0], name, variant.__name__, cls.__name__, place, met, known)
-                    )
+                    met = name in causes or None in causes
+                    names = (lacking[0], name, variant.__name__, cls.__name__)
+                    journal.add(UnsetAttribute(*names, place, met, in_config=hasattr(config, name)))
     if unread := [cls.__name__ for cls in by_class if _forward_lacks_source(cls)]:
         raise Skipped(f"the source of {', '.join(unread)} cannot be read")
 
@@ -71,10 +68,6 @@ def _reads(cls: type) -> Iterator[tuple[str, Place]]:
                     seen.add(node.attr)
                     pending.append(node.attr)
                     yield node.attr, (method.file, node.lineno)
-
-
-def _has(module: nn.Module, cls: type, name: str) -> bool:
-    return hasattr(cls, name) or hasattr(module, name)
 
 
 def _may_be_set(variant: type, built: type, name: str) -> bool:

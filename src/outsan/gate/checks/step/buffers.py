@@ -13,6 +13,7 @@ from outsan.gate.checks.step.dry_training import DryTraining
 from outsan.gate.checks.step.facts import SavedBuffers
 from outsan.gate.jobs import faults
 from outsan.gate.jobs.batches import Copy
+from outsan.gate.jobs.job import Job
 from outsan.gate.journal import Journal, Skipped
 from outsan.trainer.ddp import broadcast_buffers, constants
 from outsan.trainer.leaves import address
@@ -20,18 +21,18 @@ from outsan.trainer.leaves import address
 
 @faults.own()
 def watch(training: DryTraining, journal: Journal) -> None:
-    trainer = training.trainer
-    if not broadcast_buffers(training.model) or (trainer and trainer.args.ddp_broadcast_buffers is False):
+    job, has_loss = training.job, training.fact.by_trainer
+    if not (job.broadcasts_buffers and broadcast_buffers(job.model)):
         return
     if training.fact.failure:
         raise Skipped("the training step fails")
-    if trainer is None or training.fact.forwards > 1:
-        saved, constant = _overwritten(training), constants(training.model)
-        fixed, changing = ([name for name in saved if (name in constant) == side] for side in (True, False))
-        journal.add(SavedBuffers(fixed, changing, trainer is not None, _tolerated()))
+    if not has_loss or training.fact.forwards > 1:
+        saved, constant = _overwritten(job, training.batches[-1].inputs, has_loss), constants(job.model)
+        fixed, changing = [n for n in saved if n in constant], [n for n in saved if n not in constant]
+        journal.add(SavedBuffers(fixed, changing, has_loss, _tolerated()))
 
 
-def _overwritten(training: DryTraining) -> list[str]:
+def _overwritten(job: Job, batch: Any, has_loss: bool) -> list[str]:
     """Take one more step, and list the buffers that backward reads after a later forward has begun.
 
     It is a step of its own because autograd stops checking for in-place edits while these hooks are set.
@@ -44,7 +45,7 @@ def _overwritten(training: DryTraining) -> list[str]:
     def begin_forward(*_: object) -> None:
         nonlocal forwards, names
         forwards += 1
-        names = {address(buffer): name for name, buffer in broadcast_buffers(training.model).items()}
+        names = {address(buffer): name for name, buffer in broadcast_buffers(job.model).items()}
         names.pop(0, None)
 
     def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, str | None, int]:
@@ -52,20 +53,20 @@ def _overwritten(training: DryTraining) -> list[str]:
 
     def unpack(packed: tuple[torch.Tensor, str | None, int]) -> torch.Tensor:
         tensor, name, saved_in = packed
-        if saved_in < forwards or training.trainer is None:  # Without a trainer, the loss is unknown.
+        if saved_in < forwards or not has_loss:  # An unknown loss may run several forwards.
             overwritten.add(name)
         return tensor
 
-    with training.stepping() as step:
-        training.model.register_forward_pre_hook(begin_forward)
-        inputs = Copy(training.batches[-1]).inputs
+    with job.dry_run():
+        step, inputs = job.stepper(), Copy(batch).inputs
+        job.model.register_forward_pre_hook(begin_forward)
         # `torch.func` refuses to run under the hooks.
         with (
             faults.probe("the step cannot be watched"),
             torch.autograd.graph.saved_tensors_hooks(pack, unpack),
         ):
             step(inputs)
-    return [name for name in broadcast_buffers(training.model) if name in overwritten]
+    return [name for name in broadcast_buffers(job.model) if name in overwritten]
 
 
 def _tolerated() -> bool:

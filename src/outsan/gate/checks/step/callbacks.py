@@ -34,10 +34,8 @@ def guard(run: GuardedRun, part: str = "callback") -> None:
 
 
 def _shows_progress(callback: object) -> bool:
-    cls = type(callback)
-    return cls.__module__.startswith("transformers.") and cls.__name__.endswith(
-        ("ProgressCallback", "PrinterCallback")
-    )
+    is_stock = type(callback).__module__.startswith("transformers.")
+    return is_stock and type(callback).__name__.endswith(("ProgressCallback", "PrinterCallback"))
 
 
 class _Guarded:
@@ -57,15 +55,11 @@ class _Guarded:
             result = call(state, control)
         except Exception as error:
             failure, path = Failure.of(error), f"{self._name}.{event}"
-            again = (
-                True
-                if path in self._failed
-                else self._fails_later(call, _real_step(event, args, state), state, control)
-            )
+            step = _real_step(event, args, state)
+            again = path in self._failed or self._fails_later(call, step, state, control)
             if again is False:
-                self._run.journal.note(
-                    f"{path} needs more steps, and passed once the short run's were repeated."
-                )
+                note = f"{path} needs more steps, and passed once the short run's were repeated."
+                self._run.journal.note(note)
             else:
                 self._failed.add(path)
                 self._run.record(Raised(self._part, failure, path, confirmed=bool(again)))

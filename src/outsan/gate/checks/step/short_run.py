@@ -7,7 +7,7 @@ steps that fp16's scaler skips at the start, while it lowers its scale, do not c
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,10 @@ from outsan.gate.checks.step import callbacks
 from outsan.gate.checks.step.facts import Overflowed, Stepped
 from outsan.gate.failure import Failure, named
 from outsan.gate.jobs import gpu
+from outsan.gate.jobs.batches import few_rows
+from outsan.gate.jobs.outcome import Outcome
 from outsan.gate.jobs.snapshot import same_random_state
-from outsan.gate.jobs.stepping import observe
+from outsan.gate.jobs.stepping import observe, set_idle_optimizer
 from outsan.trainer.bounds import CheckedIndices
 
 STEPS = 3
@@ -47,6 +49,7 @@ class ShortRun:
         self._optimizing = self._step_fails = self._lacks_gradient = self._applied = False
         self._batches = self._skipped = self._last_step = self.checkpoint_step = 0
         self._too_large: Failure | None = None  # Why the latest batch size was given up.
+        self._has_begun = resuming  # The resumed step has to be taken as the uninterrupted one was.
         self.state: StepState | None = None
         self.optimizer_fails = False
 
@@ -80,9 +83,8 @@ class ShortRun:
         if checkpoint:  # It is the checkpoint's fault if the run does not fail alike without it.
             seen, (trainer.optimizer, trainer.lr_scheduler) = len(run.journal), given
             result = self.train(train)
-            if not any(
-                isinstance(each, Raised) and each.failure.gist == failure.gist for each in run.journal[seen:]
-            ):
+            again = [each.failure.gist for each in run.journal[seen:] if isinstance(each, Raised)]
+            if failure.gist not in again:
                 run.record(Raised("given checkpoint", failure, "resume_from_checkpoint"))
             return result
         if self.optimizer_fails or not (self._optimizing or "optimizer" in failure.within):
@@ -99,9 +101,7 @@ class ShortRun:
         trainer, self.optimizer_fails = self._trainer, True
 
         def create(*_: object, **__: object) -> None:
-            if not isinstance(trainer.optimizer, torch.optim.SGD):
-                trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.0)
-            trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda _: 1.0)
+            set_idle_optimizer(trainer)
 
         def create_scheduler(*_: object, **__: object) -> None:
             if trainer.lr_scheduler is None:
@@ -129,14 +129,13 @@ class ShortRun:
         state = None
         if step == self.checkpoint_step and self.state is None:
             with journal.recording(Resumed):
-                state = StepState.of(trainer, inputs)
+                state = StepState.of(self._run.job, inputs)
         journal.tried("forward")
         try:
             with journal.during("resume" if self._resuming else "backward"):
-                take = partial(self._with_checked_indices, original, model, inputs, *args, **kwargs)
-                loss, outcome = observe(trainer.model, inputs, trainer.label_names, take)
+                loss, outcome = self._take(lambda batch: original(model, batch, *args, **kwargs), inputs)
         except Exception as error:
-            if gpu.shrinks_batch(trainer, error):
+            if self._shrinks_batch(error):
                 raise
             self._run.record(Raised("resume" if self._resuming else "step", Failure.of(error), str(step + 1)))
             self._step_fails = self._lacks_gradient = True
@@ -145,21 +144,43 @@ class ShortRun:
         else:
             journal.tried("backward")
             if not self._resuming:
-                journal.add(Stepped(step + 1, outcome, _scales_loss(trainer)))
+                journal.add(Stepped(step + 1, outcome, self._run.job.scales_loss))
             if state:
                 state.loss, self.state = outcome.loss, state
         self._optimizing = True
         return loss
+
+    def _take(self, step: Callable[[Any], Any], inputs: Any) -> tuple[Any, Outcome]:
+        """After the run's first batch, one row of long texts does as well as all of them."""
+        run, trainer = self._run, self._trainer
+
+        def take(batch: Any) -> tuple[Any, Outcome]:
+            checked = partial(self._with_checked_indices, step, batch)
+            return observe(trainer.model, batch, trainer.label_names, checked)
+
+        is_first, self._has_begun = not self._has_begun, True
+        # A GPU has to hold a batch beside the optimizer's state, and in 16 bits a smaller update rounds away.
+        is_16_bit = any(w.requires_grad and w.element_size() == 2 for w in trainer.model.parameters())
+        needs_whole = is_first or is_16_bit or gpu.is_used(trainer) or not run.may_retry
+        if not needs_whole and (row := few_rows(inputs, 1)):
+            with suppress(Exception):  # Only the failure of the whole batch is the job's.
+                taken = take(row)
+                run.journal.note("After the first batch, the short run took one row of each.")
+                return taken
+        return take(inputs)
 
     def _with_one_batch_size(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._too_large = None
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            if gpu.shrinks_batch(self._trainer, error):
+            if self._shrinks_batch(error):
                 self._run.journal.note("A batch did not fit, so auto_find_batch_size tried a smaller one.")
                 self._too_large = Failure.of(error)
             raise
+
+    def _shrinks_batch(self, error: Exception) -> bool:
+        return self._run.job.finds_batch_size and gpu.calls_for_smaller_batch(error)
 
     def _with_checked_indices(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with CheckedIndices() if gpu.is_used(self._trainer) else nullcontext():
@@ -220,10 +241,3 @@ class ShortRun:
         if not event.startswith("on_"):
             raise AttributeError(event)
         return lambda *_, **__: None
-
-
-def _scales_loss(trainer: Any) -> bool:
-    """DeepSpeed has a scaler of its own, and its config may turn that on without `fp16=True`."""
-    if engine := getattr(trainer, "deepspeed", None):
-        return bool(engine.fp16_enabled() or getattr(engine, "torch_autocast_z0_gradscaler", None))
-    return trainer.accelerator.scaler is not None

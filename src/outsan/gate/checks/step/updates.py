@@ -10,12 +10,13 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from outsan.gate.checks.guarded_run import GuardedRun
 from outsan.gate.checks.saving.facts import Reloaded
 from outsan.gate.checks.step.facts import Rounding, Stepped, Training, Unoptimized
-from outsan.gate.checks.step.short_run import ShortRun
+from outsan.gate.jobs import samples
+from outsan.gate.jobs.job import TrainingJob
 from outsan.gate.jobs.samples import Sample, editing, local, local_samples, plain_name, spread, weights_of
-from outsan.gate.journal import Missing
+from outsan.gate.journal import Journal, Missing
+from outsan.undo import Overrides
 
 # Four times what bfloat16 can tell apart, and the usual size of initial weights.
 _NUDGE, _FROM_ZERO = 1 / 32, 0.02
@@ -30,17 +31,22 @@ class Updates:
     A warm-up, 16-bit weights or an adapter that starts at zero can leave three steps without a trace, and a
     save that lost them would then look right. So each of those weights is nudged before the first step.
 
-    `before_training` is called just before that.
+    `before_training` is called just before that. `checkpoint_step()` is the step before the run's last.
 
     Attributes:
         learning: The names of the weights that were nudged.
     """
 
     def __init__(
-        self, run: GuardedRun, short: ShortRun, before_training: Callable[[GuardedRun], None]
+        self,
+        job: TrainingJob,
+        journal: Journal,
+        undo: Overrides,
+        checkpoint_step: Callable[[], int],
+        before_training: Callable[[], None],
     ) -> None:
-        self._run, self._trainer, self._short, self._seen = run, run.trainer, short, len(run.journal)
-        self._before_training = before_training
+        self._job, self._journal, self._seen = job, journal, len(journal)
+        self._checkpoint_step, self._before_training = checkpoint_step, before_training
         self._held: dict[str, bool] = {}  # Whether its learning rate is ever above 0.
         self._stepped: set[int] = set()  # The ids of the weights of every optimizer that has stepped.
         self._zeros: set[str] = set()
@@ -48,26 +54,24 @@ class Updates:
         self._before: dict[str, tuple[Sample, torch.Tensor]] = {}
         self._rates: list[Any] = []
         self.learning: set[str] = set()
-        self._note_weights(self._trainer.optimizer)
-        run.undo.wrap(self._trainer, "training_step", self._training_step)
-        run.undo.wrap(self._trainer, "create_optimizer", self._create_optimizer)
-        run.undo.on_exit(register_optimizer_step_pre_hook(partial(self._watch, self._before_step)).remove)
-        run.undo.on_exit(register_optimizer_step_post_hook(partial(self._watch, self._after_step)).remove)
+        self._note_weights()
+        job.watch(undo, self._before_batch, self._note_weights)  # DeepSpeed later swaps them for flat copies.
+        undo.on_exit(register_optimizer_step_pre_hook(partial(self._watch, self._before_step)).remove)
+        undo.on_exit(register_optimizer_step_post_hook(partial(self._watch, self._after_step)).remove)
 
-    def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _before_batch(self) -> None:
         if self._start is None:
             self._start = {}
-            with self._run.journal.recording(Unoptimized, Reloaded):
-                self._before_training(self._run)
+            with self._journal.recording(Unoptimized, Reloaded):
+                self._before_training()
                 self._nudge()
-        return original(*args, **kwargs)
 
     def _nudge(self) -> None:
         """Change the sampled values of each weight that learns, and all values of one that is zero."""
-        dry_runs = self._run.journal.of(Training)[-1:]
+        dry_runs = self._journal.of(Training)[-1:]
         pulled = {plain_name(name) for each in dry_runs for step in each.outcomes for name in step.norms}
-        self._note_weights(self._trainer.optimizer)
-        weights, generator = weights_of(self._trainer.model), torch.Generator().manual_seed(0)
+        self._note_weights()
+        weights, generator = weights_of(self._job.model), torch.Generator().manual_seed(0)
         unknown = pulled.isdisjoint(weights)  # A sharded model has no dry run.
         for name, weight in weights.items():
             used = name in pulled or unknown
@@ -84,7 +88,7 @@ class Updates:
 
     def record(self) -> None:
         """After the short run, record the weights that were left out."""
-        journal, model = self._run.journal, self._trainer.model
+        journal, model = self._journal, self._job.model
         steps = [fact.outcome for fact in journal[self._seen :] if isinstance(fact, Stepped)]
         if self._start is None or not steps:
             journal.add(Missing(Unoptimized, "the training step fails"))
@@ -100,38 +104,27 @@ class Updates:
             and id(weight) not in self._stepped
             and Sample.of(local(weight)).distance(self._start.get(name)) == 0
         }
-        sizes = {name: getattr(w, "ds_numel", w.numel()) for name, w in (left | hidden).items()}
+        sizes = {name: samples.size_of(w) for name, w in (left | hidden).items()}
         journal.add(Unoptimized(sizes, list(hidden)))
 
-    def _create_optimizer(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        self._note_weights(self._trainer.optimizer)  # DeepSpeed is about to swap them for flat copies.
-        return result
-
-    def _note_weights(self, optimizer: Any) -> None:
-        names = {id(weight): name for name, weight in weights_of(self._trainer.model).items()}
-        for group in getattr(optimizer, "param_groups", ()):
-            for weight in group["params"]:
-                if id(weight) in names:
-                    self._held[names[id(weight)]] = bool(_peak(group) != 0)
+    def _note_weights(self) -> None:
+        groups, weights = samples.held_by(self._job.optimizer), weights_of(self._job.model)
+        self._held |= {n: bool(_peak(groups[id(w)]) != 0) for n, w in weights.items() if id(w) in groups}
 
     def _watch(self, measure: Callable[[Any], None], optimizer: Any, *_: object) -> None:
         """What a hook raises would pass for a failure of the optimizer."""
-        with self._run.journal.recording(Rounding):
+        with self._journal.recording(Rounding):
             measure(optimizer)
 
     def _before_step(self, optimizer: Any) -> None:
         """Take the last step at the peak learning rate, if there are 16-bit weights to watch."""
-        stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        self._stepped |= stepped
-        own = self._trainer.optimizer
-        while hasattr(own, "optimizer"):  # accelerate's wrapper, once for each call of `train`.
-            own = own.optimizer
-        state = self._trainer.state
-        is_last = state.global_step >= min(self._short.checkpoint_step, state.max_steps - 1)
-        if not (is_last and optimizer is own and type(own).__module__.startswith(_PLAIN_OPTIMIZERS)):
+        self._stepped.update(stepped := samples.held_by(optimizer))
+        taken, scheduled = self._job.progress
+        is_last = taken >= min(self._checkpoint_step(), scheduled - 1)
+        is_plain = type(optimizer).__module__.startswith(_PLAIN_OPTIMIZERS)
+        if not (is_last and is_plain and optimizer is samples.innermost(self._job.optimizer)):
             return
-        weights = weights_of(self._trainer.model)
+        weights = weights_of(self._job.model)
         weights = {name: w for name, w in weights.items() if id(w) in stepped and w.grad is not None}
         if any(weight.element_size() == 2 for weight in weights.values()):
             self._before = {
@@ -150,7 +143,7 @@ class Updates:
         peak = max(float(group["lr"] or 0) for group in optimizer.param_groups)
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate
-        weights, lost, total, dtype = weights_of(self._trainer.model), 0.0, 0.0, ""
+        weights, lost, total, dtype = weights_of(self._job.model), 0.0, 0.0, ""
         stuck: list[str] = []
         for name, (sample, pulled) in before.items():
             per_value = local(weights[name]).numel() / max(len(pulled), 1)
@@ -159,11 +152,12 @@ class Updates:
             if sample.dtype.itemsize == 2 and name not in self._zeros:
                 same = Sample.of(local(weights[name])).values == sample.values
                 lost += per_value * int((same & pulled).sum())
-                stuck += [name] * bool(same.all() and pulled.sum() >= _ENOUGH)
+                if same.all() and pulled.sum() >= _ENOUGH:
+                    stuck.append(name)
                 dtype = str(sample.dtype).removeprefix("torch.")
         if total:
-            adapter = any(hasattr(module, "peft_config") for module in self._trainer.model.modules())
-            self._run.journal.add(Rounding(dtype, peak, lost / total, stuck, adapter))
+            adapter = any(hasattr(module, "peft_config") for module in self._job.model.modules())
+            self._journal.add(Rounding(dtype, peak, lost / total, stuck, adapter))
 
 
 def _peak(group: dict[str, Any]) -> Any:
@@ -180,6 +174,6 @@ def _unregistered(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 for key, item in held.items() if isinstance(held, dict) else enumerate(held):
                     name = plain_name(f"{path}.{attribute}.{key}").lstrip(".")
                     inside = item.named_parameters(name) if isinstance(item, nn.Module) else [(name, item)]
-                    yield from (
-                        (n, w) for n, w in inside if isinstance(w, nn.Parameter) and id(w) not in known
-                    )
+                    for inner, weight in inside:
+                        if isinstance(weight, nn.Parameter) and id(weight) not in known:
+                            yield inner, weight

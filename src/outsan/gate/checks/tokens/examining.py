@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from outsan.gate.checks.evaluation import generation
 from outsan.gate.checks.step.dry_training import DryTraining
@@ -15,11 +13,11 @@ from outsan.gate.checks.tokens import given_rows, truncation
 from outsan.gate.checks.tokens.examples import Vocabulary, counted_in, labels_ahead
 from outsan.gate.checks.tokens.facts import ExampleSummaries, Leak, Lookahead, Shown, Targets
 from outsan.gate.checks.tokens.influence import Influences, beside, example_numbers, is_tokens, token_key
-from outsan.gate.checks.tokens.targets import WatchedStep
-from outsan.gate.jobs import dry_run
-from outsan.gate.jobs.batches import Batch
-from outsan.gate.jobs.stepping import Stepper
-from outsan.gate.journal import Inconclusive, Journal, Missing, Skipped
+from outsan.gate.checks.tokens.targets import WatchedStep, is_seq2seq
+from outsan.gate.jobs import faults
+from outsan.gate.jobs.batches import few_rows
+from outsan.gate.jobs.job import TrainingJob
+from outsan.gate.journal import Journal, Missing, Skipped
 from outsan.trainer.leaves import same, tensors
 
 # Under eager and SDPA attention, transformers looks for packed examples only without a cache and a mask.
@@ -27,50 +25,38 @@ _FOR_PACKING: list[dict[str, object]] = [{"use_cache": False}, {"use_cache": Fal
 _NO_TOKENS = "the model is not called with rows of input_ids"
 
 
-def examine(training: DryTraining, show: int, rows: int, seconds: float, journal: Journal) -> None:
+def examine(
+    job: TrainingJob, training: DryTraining, show: int, rows: int, seconds: float, journal: Journal
+) -> None:
     """Record the facts about tokens, and the first `show` examples in full.
 
     If a limit cuts examples, they are counted among the first `rows` rows, for up to `seconds`.
     """
-    trainer, step = training.trainer, None
-    with (
-        journal.recording(Targets, Lookahead, Leak),
-        dry_run.of_trainer(trainer, trainer.train_dataset),
-    ):
-        batch = _richest(training)
-        if (
-            gpus := trainer.args.n_gpu
-        ) > 1:  # The part that DataParallel gives to the first, on the model itself.
-            batch = Batch.of(
-                {k: v.chunk(gpus)[0] if isinstance(v, Tensor) else v for k, v in batch.inputs.items()}
-            )
-            trainer.args._n_gpu = 1
-        step = WatchedStep(trainer.model, Stepper(trainer), batch)
-        if step.module is None and not any(map(is_tokens, tensors(batch.inputs).values())):
+    step, drawn = None, [each.inputs for each in training.drawn]
+    with journal.recording(Targets, Lookahead, Leak), job.dry_run():
+        step = _watch(job, job.on_one_replica(_richest(training)))
+        if step.module is None and not any(map(is_tokens, tensors(step.batch).values())):
             journal.add(Missing(Leak, _NO_TOKENS))
             return  # On images or sounds alone, the other checks have nothing to look for.
-        with trainer.accelerator.autocast():
-            _probe(step, Vocabulary(trainer), generation.applies(trainer.model), journal)
+        with job.autocast():
+            _probe(step, Vocabulary(job), generation.applies(job.model), journal)
     with journal.recording(ExampleSummaries):
-        examples = _read_examples(training, step, show, journal)
+        examples = _read_examples(job, drawn, step, show, journal)
         if truncation.may_be_cut(examples):
-            ahead = labels_ahead([each.inputs for each in training.drawn])
-            with _unless_refused():
-                examples = examples._replace(
-                    overall=truncation.count(trainer, examples, ahead, rows, seconds)
-                )
+            with faults.unless_refused():
+                overall = truncation.count(job, examples, labels_ahead(drawn), rows, seconds)
+                examples = examples._replace(overall=overall)
         journal.add(examples)
 
 
-@contextmanager
-def _unless_refused() -> Iterator[None]:
-    """For a probe that the check can do without."""
-    try:
-        yield
-    except Inconclusive:
-        raise
-    except Skipped:
-        return
+def _watch(job: TrainingJob, batch: Any) -> WatchedStep:
+    """Two rows are enough for every probe. If the step alters its batch, only it can show the examples."""
+    step = job.stepper()
+    if not _packed(batch) and (pair := few_rows(batch, 2)):
+        with faults.unless_refused():
+            if _keeps_the_batch(watched := WatchedStep(job.model, step, pair)):
+                return watched
+    return WatchedStep(job.model, step, batch)
 
 
 def _has_ids(inputs: object) -> bool:
@@ -81,21 +67,19 @@ def _packed(inputs: Any) -> bool:
     return _has_ids(inputs) and bool(example_numbers(inputs).max() > 1)
 
 
-def _richest(training: DryTraining) -> Batch:
-    """Of the batches that a step was taken on, the one that can show the most."""
-    stepped = list(zip(training.batches, training.fact.outcomes, strict=False))
-    if not stepped:
+def _richest(training: DryTraining) -> Any:
+    """Of the batches that a step was taken on, the inputs of the one that can show the most."""
+    stepped = zip(training.batches, training.fact.outcomes, strict=False)
+    ranks = [(o.norm > 0, _packed(batch.inputs), batch.rows or 0, o.labels or 0) for batch, o in stepped]
+    if not ranks:
         raise Skipped("no training step could be taken")
-    ranks = [
-        (each.norm > 0, _packed(batch.inputs), batch.rows or 0, each.labels or 0) for batch, each in stepped
-    ]
-    return training.batches[ranks.index(max(ranks))]
+    return training.batches[ranks.index(max(ranks))].inputs
 
 
 def _probe(step: WatchedStep, vocabulary: Vocabulary, generates: bool, journal: Journal) -> None:
     if step.module is None:
         raise Skipped(_NO_TOKENS)
-    inputs, collated = step.inputs, step.batch.inputs if _has_ids(step.batch.inputs) else {}
+    inputs, collated = step.inputs, step.batch if _has_ids(step.batch) else {}
     influences = Influences(step.module, inputs)
     if step.distance:
         example = max(vocabulary.split(inputs, step.counted), key=lambda tokens: sum(tokens.counted))
@@ -119,36 +103,33 @@ def _probe(step: WatchedStep, vocabulary: Vocabulary, generates: bool, journal: 
 
 
 def _keeps_apart(model: torch.nn.Module, inputs: dict[str, Any]) -> bool:
-    with _unless_refused():  # The model may not take these arguments.
+    with faults.unless_refused():  # The model may not take these arguments.
         influences = Influences(model, inputs)
         return influences.packed and not influences.of_other_examples().change
     return False
 
 
 def _read_examples(
-    training: DryTraining, step: WatchedStep | None, show: int, journal: Journal
+    job: TrainingJob, drawn: list[Any], step: WatchedStep | None, show: int, journal: Journal
 ) -> ExampleSummaries:
-    trainer, args, vocabulary = training.trainer, training.trainer.args, Vocabulary(training.trainer)
-    batches = [each.inputs for each in training.drawn if isinstance(each.inputs, Mapping)]
-    seq2seq = getattr(getattr(trainer.model, "config", None), "is_encoder_decoder", False)
+    vocabulary, seq2seq = Vocabulary(job), is_seq2seq(job.model)
+    batches: list[Any] = [inputs for inputs in drawn if isinstance(inputs, Mapping)]
     if seq2seq and batches and is_tokens(batches[0].get("labels")):
         found, collated = [tokens for inputs in batches for tokens in vocabulary.pairs(inputs)], True
     elif collated := bool(batches) and _has_ids(batches[0]) and (step is None or _keeps_the_batch(step)):
         ahead = labels_ahead(batches)
-        found = [
-            tokens for inputs in batches for tokens in vocabulary.split(inputs, *counted_in(inputs, ahead))
-        ]
+        found = [t for inputs in batches for t in vocabulary.split(inputs, *counted_in(inputs, ahead))]
     elif step and step.module:
         found = list(vocabulary.split(step.inputs, step.counted))
     else:
-        raise Skipped(_NO_TOKENS if training.drawn else "no training step could be taken")
+        raise Skipped(_NO_TOKENS if drawn else "no training step could be taken")
 
     for tokens in found[:show]:
         journal.add(Shown(vocabulary.decode(tokens)))
     if show > len(found):
         journal.note(f"The batches that were tried hold only {len(found):,} examples to show.")
     next_token = bool(step and step.distance and step.distance.ahead and not seq2seq)
-    unknown = not (seq2seq or (step and step.distance)) and generation.applies(trainer.model)
+    unknown = not (seq2seq or (step and step.distance)) and generation.applies(job.model)
     return ExampleSummaries(
         list(map(vocabulary.summarize, found)),
         next_token=None if unknown else next_token,
@@ -157,15 +138,15 @@ def _read_examples(
         packed=any(map(_packed, batches)),
         start=vocabulary.start,
         ends=vocabulary.ends,
-        limit=getattr(args, "max_length", None) or getattr(args, "max_seq_length", None),
-        split=getattr(args, "packing", False) and getattr(args, "packing_strategy", "") != "bfd",
-        given=given_rows.BY_TRAINER.get(trainer),
+        limit=job.max_length,
+        split=job.splits_examples,
+        given=given_rows.BY_TRAINER.get(job.owner),
     )
 
 
 def _keeps_the_batch(step: WatchedStep) -> bool:
     """Whether the collator's batch tells what the model gets, and what a next-token loss counts."""
-    inputs = step.batch.inputs
+    inputs = step.batch
     if step.module is None or not _has_ids(step.inputs):
         return True
     if not same(inputs["input_ids"].cpu(), step.inputs["input_ids"].cpu()):

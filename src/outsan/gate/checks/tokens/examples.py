@@ -14,6 +14,7 @@ from outsan.gate.checks.tokens.facts import Example
 from outsan.gate.checks.tokens.influence import beside, example_numbers, is_tokens, token_key
 from outsan.gate.checks.tokens.targets import distance
 from outsan.gate.jobs import faults
+from outsan.gate.jobs.job import TrainingJob
 from outsan.testing.configs import field
 from outsan.trainer.options import IGNORED
 
@@ -46,14 +47,10 @@ def counted_in(inputs: Any, ahead: int | None) -> tuple[Tensor, Tensor | None]:
 
 
 class Vocabulary:
-    """The trainer's tokenizer, or else what the model's config says of its special tokens."""
+    """The job's tokenizer, or else what the model's config says of its special tokens."""
 
-    def __init__(self, trainer: Any) -> None:
-        # `processing_class` took the place of `tokenizer` in transformers 4.46.
-        held = (vars(trainer).get("processing_class"), vars(trainer).get("tokenizer"), trainer.data_collator)
-        candidates = (each for holder in held for each in (getattr(holder, "tokenizer", None), holder))
-        self.tokenizer = next((each for each in candidates if hasattr(each, "convert_ids_to_tokens")), None)
-        config = getattr(trainer.model, "config", None)
+    def __init__(self, job: TrainingJob) -> None:
+        self.tokenizer, config = job.tokenizer, getattr(job.model, "config", None)
 
         def special(*names: str) -> Any:
             if self.tokenizer is None:
@@ -62,7 +59,7 @@ class Vocabulary:
 
         self.start: int | None = special("bos_token_id", "cls_token_id")
         self.pad: int | None = special("pad_token_id")
-        stops = getattr(getattr(trainer.model, "generation_config", None), "eos_token_id", None)
+        stops = getattr(getattr(job.model, "generation_config", None), "eos_token_id", None)
         listed = (ids if isinstance(ids, list) else [ids] for ids in (special("eos_token_id"), stops))
         self.ends: list[int] = sorted({id_ for ids in listed for id_ in ids if id_ is not None})
 
@@ -78,7 +75,7 @@ class Vocabulary:
         stops = ids.shape[1] - present.flip(1).long().argmax(1)
         if self.pad in self.ends and stops.max() == ids.shape[1] - 1 and (ids[:, -1] == self.pad).all():
             present[torch.arange(len(ids)), stops] = True
-        numbers = numbers.cummax(1).values.clamp(min=1) * present
+        numbers = numbers.cummax(1).values.clamp(min=1).masked_fill(~present, 0)
         for row in range(len(ids)):
             for number in sorted(set(numbers[row].tolist()) - {0}):
                 own = numbers[row] == number
@@ -92,9 +89,8 @@ class Vocabulary:
         """The examples of an encoder-decoder's batch: the encoder's tokens if it has any, then the labels."""
         ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
         for row, labels in enumerate(inputs["labels"]):
-            source = (
-                ids[row][slice(None) if mask is None else mask[row] > 0].tolist() if is_tokens(ids) else []
-            )
+            kept = slice(None) if mask is None else mask[row] > 0
+            source = ids[row][kept].tolist() if is_tokens(ids) else []
             target = labels[labels != IGNORED].tolist()
             yield Tokens(source + target, [False] * len(source) + [True] * len(target))
 

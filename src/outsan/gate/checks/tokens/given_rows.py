@@ -22,9 +22,8 @@ def counting() -> ExitStack:
     """The trainers that are built within this context get an entry in `BY_TRAINER`."""
     stack = ExitStack()
     for kind in ("SFT", "DPO"):
-        stack.enter_context(
-            wrapping(f"trl.trainer.{kind.lower()}_trainer", f"{kind}Trainer.__init__", _count)
-        )
+        module = f"trl.trainer.{kind.lower()}_trainer"
+        stack.enter_context(wrapping(module, f"{kind}Trainer.__init__", _count))
     return stack
 
 

@@ -20,6 +20,7 @@ from outsan.undo import Overrides
 
 # Of the values at each position. All the logits would take gigabytes, and say no more.
 _WIDTH = 512
+_RUN = 4  # Equal tokens in a row.
 _HELD_STILL = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
 
 
@@ -49,7 +50,7 @@ def example_numbers(inputs: Mapping[str, Any]) -> Tensor:
     if positions is None or mask.max() > 1:  # Some collators number the examples in the mask.
         return mask.long().clamp(min=0)
     restarts = (positions[:, 1:] == 0) & (positions[:, :-1] > 0) & (mask[:, :-1] > 0)
-    return (nn.functional.pad(restarts, (1, 0)).cumsum(1) + 1) * (mask > 0)
+    return (nn.functional.pad(restarts, (1, 0)).cumsum(1) + 1).where(mask > 0, 0)
 
 
 def per_token(output: object, ids: Tensor) -> Tensor | None:
@@ -81,9 +82,10 @@ class Influences:
         config = getattr(model, "config", None)
         special = special_tokens(config) if hasattr(config, "__dict__") else set()
         ids = self._ids
-        runs = (
-            ids[:, 3:][(ids.unfold(1, 4, 1) == ids[:, 3:, None]).all(2)] if ids.shape[1] > 3 else ids[:0, 0]
-        )
+        runs = ids[:0, 0]
+        if ids.shape[1] >= _RUN:
+            windows = ids.unfold(1, _RUN, 1)
+            runs = windows[(windows == windows[..., :1]).all(2)][:, 0]
         kept = torch.cat([runs, ids.new_tensor(sorted(special))])
         self._ordinary = (self._numbers > 0) & ~torch.isin(ids, kept) & (ids >= 0)
 
@@ -126,10 +128,8 @@ class Influences:
         finite = before.isfinite() & after.isfinite()
         if not finite.any():
             raise Skipped("the model's outputs are not finite")
-        change, size = (
-            float((before - after)[finite].abs().max()),
-            float(before[finite].square().mean().sqrt()),
-        )
+        change = float((before - after)[finite].abs().max())
+        size = float(before[finite].square().mean().sqrt())
         gradient = self._gradient(changed, watched, confirm_in_evaluation) if change else 0.0
         return Influence(int(changed.sum()), int(watched.sum()), change, size, gradient)
 
@@ -181,7 +181,7 @@ class Influences:
             weights = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
             if offsets and values.requires_grad:
                 with faults.probe("the outputs cannot be differentiated by themselves"):
-                    values.backward(weights * values.isfinite())  # type: ignore[no-untyped-call]
+                    values.backward(weights.where(values.isfinite(), 0))  # type: ignore[no-untyped-call]
         norms = [each.grad.float().square().sum(2).cpu() for each in offsets if each.grad is not None]
         if not norms or not (squares := torch.stack(norms).sum(0)).sum() > 0:
             raise Skipped("an output moved, but no gradient reaches an embedding to tell that from rounding")

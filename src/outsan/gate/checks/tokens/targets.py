@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from outsan.gate.checks.tokens.influence import beside, example_numbers, is_tokens, per_token, token_key
 from outsan.gate.jobs import faults
-from outsan.gate.jobs.batches import Batch, Copy
+from outsan.gate.jobs.batches import Copy
 from outsan.trainer.options import IGNORED
 from outsan.undo import Overrides
 
@@ -35,9 +35,8 @@ def distance(targets: Tensor, inputs: Any) -> Distance | None:
     ids, numbers, found = inputs[token_key(inputs)].cpu(), example_numbers(inputs), []
     for ahead in range(min(3, length := ids.shape[1])):
         here = slice(length - ahead)
-        compared = (
-            (targets[:, here] != IGNORED) & (numbers[:, here] == numbers[:, ahead:]) & (numbers[:, here] > 0)
-        )
+        same_example = (numbers[:, here] == numbers[:, ahead:]) & (numbers[:, here] > 0)
+        compared = same_example & (targets[:, here] != IGNORED)
         matching = compared & (targets[:, here] == ids[:, ahead:])
         found.append(Distance(ahead, int(matching.sum()), int(compared.sum())))
     best, *others = sorted(found, key=lambda each: -each.matching / max(each.compared, 1))
@@ -45,17 +44,22 @@ def distance(targets: Tensor, inputs: Any) -> Distance | None:
     return best if best.matching >= max(0.8 * best.compared, _ENOUGH) and not tied else None
 
 
+def is_seq2seq(model: object) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+
+
 class WatchedStep:
     """Takes one step, and watches the first call with tokens that the loss can depend on.
 
     Attributes:
+        batch: The inputs of the step, as they were collated.
         module: The outermost module that was called with tokens, if any was.
         inputs: Copies of its arguments. Those of an encoder-decoder include the decoder's tokens.
         trained: The positions whose output gets a gradient, if that was seen.
         distance: Where their targets are.
     """
 
-    def __init__(self, model: nn.Module, step: Callable[[Any], object], batch: Batch) -> None:
+    def __init__(self, model: nn.Module, step: Callable[[Any], object], batch: Any) -> None:
         self.batch = batch
         self.module: nn.Module | None = None
         self.inputs: dict[str, Any] = {}
@@ -81,18 +85,12 @@ class WatchedStep:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.module is None and torch.is_grad_enabled():
             named = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
-            seq2seq = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-            if is_tokens(named.get("input_ids")) or seq2seq:
+            if is_tokens(named.get("input_ids")) or is_seq2seq(module):
                 self.module, self._running = module, True
-                self.inputs = {
-                    k: v.detach().clone() if isinstance(v, Tensor) else v for k, v in named.items()
-                }
-        elif (
-            self._running
-            and getattr(getattr(self.module, "config", None), "is_encoder_decoder", False)
-            and kwargs.get("encoder_hidden_states") is not None
-            and is_tokens(kwargs.get("input_ids"))
-        ):
+                self.inputs = {k: v.detach().clone() if torch.is_tensor(v) else v for k, v in named.items()}
+            return
+        is_decoder = kwargs.get("encoder_hidden_states") is not None and is_tokens(kwargs.get("input_ids"))
+        if self._running and is_seq2seq(self.module) and is_decoder:
             self.inputs["decoder_input_ids"] = kwargs["input_ids"].clone()
 
     @faults.own()

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
-from outsan.gate.checks.data.probing import loader_of
 from outsan.gate.checks.tokens.examples import Tokens, Vocabulary, counted_in
 from outsan.gate.checks.tokens.facts import Example, ExampleSummaries, Truncation
-from outsan.gate.jobs import dry_run, faults
+from outsan.gate.jobs import faults
 from outsan.gate.jobs.datasets import Source, is_stream
+from outsan.gate.jobs.job import TrainingJob
 from outsan.undo import Overrides
 
 _EXCERPTS = 8  # For each length that is the longest so far. Decoding takes longer than all the rest.
@@ -28,13 +28,12 @@ def may_be_cut(sample: ExampleSummaries) -> bool:
     return exceeds or bool(sample.truncation().cut)
 
 
-def count(trainer: Any, sample: ExampleSummaries, ahead: int | None, rows: int, seconds: float) -> Truncation:
+def count(
+    job: TrainingJob, sample: ExampleSummaries, ahead: int | None, rows: int, seconds: float
+) -> Truncation:
     """Collate the first `rows` rows, for up to `seconds`. `ahead` is how far the labels are shifted."""
-    loader, vocabulary = (
-        loader_of(trainer, Source("train_dataset"), trainer.train_dataset),
-        Vocabulary(trainer),
-    )
-    end, collator = time.monotonic() + seconds, trainer.data_collator
+    loader, vocabulary = job.loader(Source("train_dataset"), job.train_dataset), Vocabulary(job)
+    end, collator = time.monotonic() + seconds, job.collator
     examples, decoded, longest, uncut = list[Example](), Counter[int](), 0, 0
 
     def split(chunk: list[Any]) -> list[Tokens]:
@@ -42,8 +41,8 @@ def count(trainer: Any, sample: ExampleSummaries, ahead: int | None, rows: int, 
             inputs = loader.collate_fn(copy.deepcopy(chunk))
         return list(vocabulary.split(inputs, *counted_in(inputs, ahead)))
 
-    with dry_run.of_trainer(trainer, trainer.train_dataset):
-        for chunk in _chunks(loader.dataset, rows, trainer._train_batch_size):
+    with job.dry_run():
+        for chunk in _chunks(loader.dataset, rows, job.batch_size):
             found = split(chunk)
             for tokens in found:
                 longest = max(longest, length := len(tokens.ids))
