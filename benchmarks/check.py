@@ -16,7 +16,7 @@ from benchmarks.measuring import alone, duration, heading, peak_resident, row, v
 TARGET_STEPS = 10
 TIMED_STEPS = 5
 # The stages that look for a wrong model, as the rehearsal names them.
-WRONG_MODEL = ("tokens", "Reloading", "Updates")
+WRONG_MODEL = ("examining", "Reloading", "Updates")
 
 
 class Tokens(torch.utils.data.Dataset):
