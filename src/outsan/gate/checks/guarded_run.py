@@ -15,7 +15,7 @@ from outsan.gate.checks.raised import Raised
 from outsan.gate.checks.remedies import Remedy
 from outsan.gate.checks.saving.facts import ScratchFull
 from outsan.gate.jobs import ranks
-from outsan.gate.jobs.trainer_job import TrainerJob
+from outsan.gate.jobs.job import TrainingJob
 from outsan.gate.journal import Journal
 from outsan.undo import Overrides
 
@@ -38,7 +38,7 @@ class WholeSets:
 
 @dataclass
 class GuardedRun:
-    """A trainer that is being used up.
+    """A job that is being used up.
 
     Attributes:
         folder: Outlasts the script's process, and is not among the files that the script sees.
@@ -47,7 +47,7 @@ class GuardedRun:
         held: While this is a list, failures wait in it to be confirmed.
     """
 
-    job: TrainerJob
+    job: TrainingJob
     journal: Journal
     folder: Path
     whole_sets: WholeSets
@@ -57,6 +57,7 @@ class GuardedRun:
 
     @property
     def trainer(self) -> Any:
+        """For the guards that only a `Trainer` has."""
         return self.job.owner
 
     @property

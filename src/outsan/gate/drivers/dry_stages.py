@@ -43,7 +43,7 @@ def announce(call: Call, journal: Journal) -> None:
     journal.add(Called(call.name, users_line(traceback.walk_stack(None))))
 
 
-def check_trainer(job: TrainerJob, request: Request | None, journal: Journal) -> DryTraining:
+def check_trainer(job: Job, request: Request | None, journal: Journal) -> DryTraining:
     """Try a trainer's training, and its evaluation with the arguments in `request` if there is one."""
     training = try_training(job, journal)
     if request:

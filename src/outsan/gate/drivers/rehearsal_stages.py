@@ -29,6 +29,7 @@ from outsan.gate.drivers import dry_stages
 from outsan.gate.jobs import gpu, ranks
 from outsan.gate.jobs.datasets import by_source
 from outsan.gate.jobs.dry_run import uncompiled
+from outsan.gate.jobs.job import TrainingJob
 from outsan.gate.jobs.trainer_calls import Call
 from outsan.gate.jobs.trainer_job import TrainerJob
 from outsan.gate.journal import Journal, Missing
@@ -74,17 +75,11 @@ class Rehearsal:
             gpu.apply_kernels(trainer)
             examples = self._scan(job, eval_dataset=trainer.eval_dataset, train_dataset=job.train_dataset)
             examples.repair(job)
-            self.reloading = reloading = Reloading(job, journal, run.undo)
+            self.reloading = reloading = Reloading(run)
             self._dry(trainer, partial(self._check, job, call, examples.read))
 
             short, saving, evaluating = ShortRun(run), Saving(run), Evaluating(run)
-            updates = Updates(
-                job,
-                journal,
-                run.undo,
-                checkpoint_step=lambda: short.checkpoint_step,
-                before_training=lambda: reloading.before_training(job.model, run.undo),
-            )
+            updates = Updates(run, lambda: short.checkpoint_step, partial(reloading.before_training, run))
             result = short.train(partial(call.method, **arguments), checkpoint)
             if result is None and not run.may_retry:
                 return None
@@ -150,7 +145,7 @@ class Rehearsal:
         with run.undo, uncompiled(trainer.model):
             yield run
 
-    def _scan(self, job: TrainerJob, **holders: Any) -> bad_rows.ScannedData:
+    def _scan(self, job: TrainingJob, **holders: Any) -> bad_rows.ScannedData:
         with self._reading() as seconds:
             examine = partial(bad_rows.examine, job, by_source(**holders), seconds, self._journal)
             return ranks.on_main_rank(self._journal, examine)
@@ -162,7 +157,7 @@ class Rehearsal:
         yield seconds
         self._time.seconds -= min(time.monotonic() - start, seconds)
 
-    def _check(self, job: TrainerJob, call: Call, rows: int) -> None:
+    def _check(self, job: TrainingJob, call: Call, rows: int) -> None:
         """What `check` does, and the dry runs that are too strict or too slow for it."""
         journal, seen = self._journal, len(self._journal)
         request = None if call.trainer.eval_dataset is None else self._request(call)

@@ -61,7 +61,7 @@ class Evaluating:
     def call(self, call: Call) -> Any:
         """Return what the call gives. On a failure, `evaluate` gives no metrics, and `predict` None."""
         journal, whole = self._run.journal, call.dataset
-        short = shortened(whole, self._trainer.args.eval_batch_size * ranks.count())
+        short = shortened(whole, self._run.job.eval_batch_size * ranks.count())
         self.done |= call.name == "evaluate"
         journal.tried("evaluate")
         result, confirmed = self._once(call, short), True
@@ -115,7 +115,7 @@ class Evaluating:
             if any(memory.peak > memory.free for memory in journal.of(Memory)):
                 raise _OutOfTime
             rows = sum(len(each) for each in by_source(_=call.dataset).values() if isinstance(each, Sized))
-            self._batches = rows / self._trainer.args.eval_batch_size / ranks.count()
+            self._batches = rows / self._run.job.eval_batch_size / ranks.count()
             self._ticks, start = [], time.monotonic()
             try:
                 sets.results[key] = self._once(call, call.dataset)

@@ -18,15 +18,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from outsan.gate.checks.guarded_run import GuardedRun
 from outsan.gate.checks.saving import loading
 from outsan.gate.checks.saving.facts import Cause, Learned, Reloaded, WeightDifference
 from outsan.gate.failure import Failure, is_out_of_memory, users_line
 from outsan.gate.hooks import wrapping
 from outsan.gate.jobs import faults
-from outsan.gate.jobs.job import TrainingJob
 from outsan.gate.jobs.samples import Sample, is_sharded, plain_name, size_of, weights_of, whole_sample
 from outsan.gate.jobs.snapshot import same_random_state
-from outsan.gate.journal import Inconclusive, Journal, Skipped
+from outsan.gate.journal import Inconclusive, Skipped
 from outsan.plain.tree import map_leaves
 from outsan.trainer.leaves import tensors
 from outsan.undo import Overrides
@@ -115,10 +115,10 @@ class Reloading:
     It holds no model, so that a script can free its own.
     """
 
-    def __init__(self, job: TrainingJob, journal: Journal, undo: Overrides) -> None:
-        self._probe = OutputProbe(job.autocast_dtype)
-        self._probe.watch(job.model, undo)
-        self._journal, self._is_main, base = journal, job.is_main, loading.base_of(job.model)
+    def __init__(self, run: GuardedRun) -> None:
+        self._probe = OutputProbe(run.job.autocast_dtype)
+        self._probe.watch(run.job.model, run.undo)
+        self._journal, self._is_main, base = run.journal, run.job.is_main, loading.base_of(run.job.model)
         self._model: Callable[[], Any] = lambda: None
         self._base_class, self._quantised = type(base), getattr(base, "is_quantized", False)
         self._untrained: Outputs = {}
@@ -126,8 +126,9 @@ class Reloading:
         self._final: Reloaded | None = None
         self._merged = self._saving = False
 
-    def before_training(self, model: nn.Module, undo: Overrides) -> None:
-        self._probe.watch(model, undo)  # With `model_init`, it is not the one that the job had before.
+    def before_training(self, run: GuardedRun) -> None:
+        model = run.job.model  # With `model_init`, it is not the one that the job had before.
+        self._probe.watch(model, run.undo)
         if not is_sharded(model):
             self._untrained = self._probe.outputs(model)
 

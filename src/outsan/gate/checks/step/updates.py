@@ -10,13 +10,12 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from outsan.gate.checks.guarded_run import GuardedRun
 from outsan.gate.checks.saving.facts import Reloaded
 from outsan.gate.checks.step.facts import Rounding, Stepped, Training, Unoptimized
 from outsan.gate.jobs import samples
-from outsan.gate.jobs.job import TrainingJob
 from outsan.gate.jobs.samples import Sample, editing, local, local_samples, plain_name, spread, weights_of
-from outsan.gate.journal import Journal, Missing
-from outsan.undo import Overrides
+from outsan.gate.journal import Missing
 
 # Four times what bfloat16 can tell apart, and the usual size of initial weights.
 _NUDGE, _FROM_ZERO = 1 / 32, 0.02
@@ -38,14 +37,9 @@ class Updates:
     """
 
     def __init__(
-        self,
-        job: TrainingJob,
-        journal: Journal,
-        undo: Overrides,
-        checkpoint_step: Callable[[], int],
-        before_training: Callable[[], None],
+        self, run: GuardedRun, checkpoint_step: Callable[[], int], before_training: Callable[[], None]
     ) -> None:
-        self._job, self._journal, self._seen = job, journal, len(journal)
+        self._job, self._journal, self._seen = run.job, run.journal, len(run.journal)
         self._checkpoint_step, self._before_training = checkpoint_step, before_training
         self._held: dict[str, bool] = {}  # Whether its learning rate is ever above 0.
         self._stepped: set[int] = set()  # The ids of the weights of every optimizer that has stepped.
@@ -55,9 +49,10 @@ class Updates:
         self._rates: list[Any] = []
         self.learning: set[str] = set()
         self._note_weights()
-        job.watch(undo, self._before_batch, self._note_weights)  # DeepSpeed later swaps them for flat copies.
-        undo.on_exit(register_optimizer_step_pre_hook(partial(self._watch, self._before_step)).remove)
-        undo.on_exit(register_optimizer_step_post_hook(partial(self._watch, self._after_step)).remove)
+        # A new optimizer is looked at before DeepSpeed swaps its weights for flat copies.
+        run.job.watch(run.undo, self._before_batch, on_optimizer=self._note_weights)
+        run.undo.on_exit(register_optimizer_step_pre_hook(partial(self._watch, self._before_step)).remove)
+        run.undo.on_exit(register_optimizer_step_post_hook(partial(self._watch, self._after_step)).remove)
 
     def _before_batch(self) -> None:
         if self._start is None:
