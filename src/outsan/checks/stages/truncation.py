@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
+from outsan.checks.journal import Skipped
 from outsan.checks.stages import dry_run, faults
 from outsan.checks.stages.datasets import Source, is_stream
 from outsan.checks.stages.examples import Tokens, Vocabulary, counted_in
@@ -40,6 +41,8 @@ def count(trainer: Any, sample: Examples, ahead: int | None, rows: int, seconds:
     def split(chunk: list[Any]) -> list[Tokens]:
         with faults.probe("the rows cannot be collated in their own order"):
             inputs = loader.collate_fn(copy.deepcopy(chunk))
+        if not isinstance(inputs, Mapping):
+            raise Skipped("the loader's items are whole batches")
         return list(vocabulary.split(inputs, *counted_in(inputs, ahead)))
 
     with dry_run.of_trainer(trainer, trainer.train_dataset):
