@@ -21,12 +21,12 @@ name = "café"
 ignore = ["eval-memory"]
 tiny = true
 seconds = 0.5
-allow-program = ["false"]
+allow-program = ["xargs"]
 """
 SCRIPT = """
     import subprocess
     from tests.gate.runs import run_of
-    assert subprocess.run(["false"]).returncode
+    assert subprocess.run(["xargs", "false"]).returncode
     rows = [{"input_ids": [5, 6], "labels": [-100, -100]}] * 4
     run_of("out", train_dataset=rows, eval_dataset=rows, data_collator=None).train()
 """
@@ -100,7 +100,7 @@ def test_the_jobs_summary_is_added_to(script, monkeypatch, tmp_path):
     (summary := tmp_path / "summary.md").write_text("earlier\n")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
     assert main(["check", "--format=github", "--allow-program=false", script(SCRIPT)]) == 1
-    assert summary.read_text().startswith("earlier\n## outsan check: 1 error, ")
+    assert summary.read_text().startswith("earlier\n## outsan check failed: 1 error, ")
     assert "### error `no-learning`" in summary.read_text()
 
 

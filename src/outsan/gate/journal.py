@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from outsan.gate.failure import Failure
 
@@ -45,6 +45,12 @@ class Missing(NamedTuple):
     reason: str
     cause: type[Skipped] = Skipped
     failure: Failure | None = None
+
+    @classmethod
+    def because(cls, kind: type, error: Any) -> Missing:
+        """For an exception out of a measurement or a rule. Anything but `Skipped` is a crash."""
+        reason = error if isinstance(error, Skipped) else Inconclusive.for_crash(error)
+        return cls(kind, str(reason), type(reason), getattr(reason, "failure", None))
 
 
 class Entered(NamedTuple):
@@ -102,13 +108,9 @@ class Journal(list[object]):
 
         # From Python 3.12, a generator that swallows an exception leaves a cycle, which holds the tensors.
         def record(_kind: object, error: BaseException | None, _traceback: object) -> bool:
-            if not isinstance(error, Exception):
-                return False
-            reason = error if isinstance(error, Skipped) else Inconclusive.for_crash(error)
-            failure = reason.failure if isinstance(reason, Inconclusive) else None
-            for kind in kinds:
-                self.add(Missing(kind, str(reason), type(reason), failure))
-            return True
+            for kind in kinds if isinstance(error, Exception) else ():
+                self.add(Missing.because(kind, error))
+            return isinstance(error, Exception)
 
         stack = ExitStack()
         stack.push(record)

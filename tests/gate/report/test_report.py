@@ -28,6 +28,8 @@ def test_json():
     assert json.loads(REPORT.to_json()) == {
         "format": 1,
         "ok": False,
+        "verdict": "failed",
+        "obstacles": [],
         "findings": [
             {
                 "code": "ragged-output",
@@ -66,7 +68,7 @@ def test_text():
         "warning ddp-buffer\n  It is saved.\n  Fix:\n    three()",
         "skipped eval-memory: no length",
         "note: Read 3 rows.",
-        "1 error, 1 warning, 1 skipped check",
+        "failed: 1 error, 1 warning, 1 skipped check",
         NOT_TRIED,
     ]
 
@@ -78,6 +80,7 @@ def test_github():
         "::warning title=outsan ddp-buffer::It is saved.%0AFix:%0Athree()",
         "::notice title=outsan skipped eval-memory::no length",
         "note: Read 3 rows.",
+        "failed: 1 error, 1 warning, 1 skipped check",
         NOT_TRIED,
     ]
 
@@ -85,7 +88,7 @@ def test_github():
 def test_junit():
     (suite,) = ElementTree.fromstring(formats.junit(REPORT, CODES, lambda f: f.severity == "error"))
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == [str(len(CODES)), "1", "1"]
-    assert {case.get("name"): case[0].tag for case in suite if len(case)} == {
+    assert {case.get("name"): case[0].tag for case in suite.iter("testcase") if len(case)} == {
         "ragged-output": "failure",
         "ddp-buffer": "system-out",
         "eval-memory": "skipped",
@@ -98,7 +101,7 @@ def test_a_models_text_stays_text():
     lines = str(ODD_REPORT).split("\n")
     assert all(line.isprintable() and not line.lstrip().startswith("::") for line in lines)
 
-    error, notice, note, _ = formats.github(ODD_REPORT).split("\n")
+    error, notice, note, _, _ = formats.github(ODD_REPORT).split("\n")
     assert (error + notice + note).isprintable()
     assert [pair.partition("=")[0] for pair in error.split("::")[1].split(",")] == [
         "error title",

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from outsan.errors import OutsanError, OutsanTypeError
+from outsan.gate import upstream
 from outsan.gate.checks.evaluation import dry_evaluation
 from outsan.gate.checks.evaluation.dry_evaluation import Request
 from outsan.gate.checks.evaluation.facts import Evaluation
@@ -64,6 +65,7 @@ def check(target: Any, /, batch: Any = None) -> Report:
         raise OutsanTypeError("A trainer is checked on its own data. Leave out batch, or pass trainer.model.")
     else:
         check_trainer(TrainerJob(target), Request(target.eval_dataset), journal)
+    journal.extend(upstream.missing())
     return verdict.unless_the_job_ran(judge(journal), [journal], rehearsed=False, script=False)
 
 

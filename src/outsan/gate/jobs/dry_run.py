@@ -17,7 +17,7 @@ from outsan.errors import OutsanWarning
 from outsan.gate.failure import MODULE, is_out_of_memory
 from outsan.gate.jobs import gpu
 from outsan.gate.jobs.snapshot import restored
-from outsan.gate.journal import Skipped
+from outsan.gate.journal import Sharded, Skipped
 from outsan.trainer.bounds import checked_indices
 from outsan.trainer.patch import options
 from outsan.undo import Overrides
@@ -31,9 +31,9 @@ def of_model(model: nn.Module, *others: object, moves: bool = False) -> Iterator
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         raise Skipped("running the model would initialise its lazy modules; run one forward first")
     if any(cls.__name__ in _SHARDED for module in model.modules() for cls in type(module).__mro__):
-        raise Skipped("FSDP keeps state that cannot be put back; check the model before it is sharded")
+        raise Sharded("FSDP keeps state that cannot be put back; check the model before it is sharded")
     if any(hasattr(weight, "ds_id") for weight in model.parameters()):
-        raise Skipped("ZeRO-3 has sharded the model; run the check in one process")
+        raise Sharded("ZeRO-3 has sharded the model; run the check in one process")
     on_gpu = moves or not all(weight.is_cpu for weight in model.parameters())
     with (
         restored(model, *others),

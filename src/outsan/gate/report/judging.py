@@ -13,7 +13,7 @@ from outsan.gate.checks.script.facts import Called
 from outsan.gate.checks.tokens.facts import Shown
 from outsan.gate.checks.topics import CODES, RULES
 from outsan.gate.failure import NOWHERE, Place, relative
-from outsan.gate.journal import STAGES, Inconclusive, Journal, Note, Skipped, Tried
+from outsan.gate.journal import STAGES, Inconclusive, Journal, Missing, Note, Tried
 from outsan.gate.report import verdict
 from outsan.gate.report.report import Obstacle, Report
 from outsan.gate.sandbox import Withheld
@@ -43,10 +43,10 @@ def judge(journal: Journal) -> Report:
                     if (kept.severity, finding.severity) == ("warning", "error"):
                         findings[rule.code, finding.path] = located
             except Exception as error:
-                reason = error if isinstance(error, Skipped) else Inconclusive.for_crash(error)
-                skipped[rule.code] = str(reason)
-                if isinstance(reason, Inconclusive):
-                    obstacles.append(_obstacle(reason, rule.code, place))
+                missing = Missing.because(type(fact), error)
+                skipped[rule.code] = missing.reason
+                if issubclass(missing.cause, Inconclusive):
+                    obstacles.append(_obstacle(missing, rule.code, place))
 
     ordered = in_order(findings.values())
     # A check that was cut short after it found something has run far enough.
@@ -66,8 +66,10 @@ def judge(journal: Journal) -> Report:
     )
 
 
-def _obstacle(reason: Inconclusive, code: str, call: Place) -> Obstacle:
-    obstacle = verdict.stopped_by(reason.failure, str(reason)) if reason.failure else Obstacle(str(reason))
+def _obstacle(missing: Missing, code: str, call: Place) -> Obstacle:
+    obstacle = (
+        verdict.stopped_by(missing.failure, missing.reason) if missing.failure else Obstacle(missing.reason)
+    )
     file, line = (obstacle.file, obstacle.line) if obstacle.file else call
     return dataclasses.replace(obstacle, codes=(code,), file=file, line=line)
 

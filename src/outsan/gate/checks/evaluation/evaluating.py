@@ -101,7 +101,7 @@ class Evaluating:
                 value = call.on(dataset)
         except Exception as error:
             if "metrics" not in (failure := Failure.of(error)).within:
-                raised.append(Raised(call.name, failure))
+                raised.append(Raised("predict" if call.name == "predict" else "evaluate", failure))
         finally:
             run.held = None
             forget_loaders(self._trainer)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from outsan.gate.failure import Failure
+from outsan.gate.hooks import variables
 from outsan.gate.jobs.origins import ORIGINS, Origin
 from outsan.gate.jobs.samples import Sample, size_of
 from outsan.gate.jobs.snapshot import same_random_state
@@ -44,7 +44,7 @@ class Way(NamedTuple):
         assert self.load
         with same_random_state(), Overrides() as undo:
             torch.manual_seed(_SEED)
-            undo.set_items(os.environ, {"FSDP_CPU_RAM_EFFICIENT_LOADING": "false"})
+            undo.on_exit(variables(FSDP_CPU_RAM_EFFICIENT_LOADING="false").undo)
             if deepspeed := sys.modules.get("transformers.integrations.deepspeed"):
                 undo.set(deepspeed, _hf_deepspeed_config_weak_ref=None)  # `unset_hf_deepspeed_config`.
             return self.load(model, folder)

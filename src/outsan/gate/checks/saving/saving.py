@@ -13,7 +13,7 @@ from typing import Any
 
 from outsan.gate.checks import remedies
 from outsan.gate.checks.guarded_run import GuardedRun
-from outsan.gate.checks.raised import Raised
+from outsan.gate.checks.raised import Part, Raised
 from outsan.gate.checks.remedies import Remedy
 from outsan.gate.checks.saving.facts import BestModel, Doomed
 from outsan.gate.checks.saving.resuming import changed
@@ -70,11 +70,11 @@ class Saving:
 
     def save_final_model(self) -> Path | None:
         """Call `save_model`, away from the script's files. Return the folder, if that works."""
-        part = "unasked save" if self._trainer.args.save_strategy == "no" else "final save"
+        part: Part = "unasked save" if self._trainer.args.save_strategy == "no" else "final save"
         folder = self._run.folder / "model"
         return folder if self._save(part, partial(self._run.job.save, folder)) else None
 
-    def _save(self, part: str, save: Callable[[], object]) -> bool:
+    def _save(self, part: Part, save: Callable[[], object]) -> bool:
         if self.broken:
             return False
         self._run.journal.tried("save")
@@ -89,7 +89,7 @@ class Saving:
             self.broken = True
         return failure is None
 
-    def _repair(self, part: str, save: Callable[[], object], failure: Failure) -> Failure | None:
+    def _repair(self, part: Part, save: Callable[[], object], failure: Failure) -> Failure | None:
         """Apply fixes one by one. Record each failure with the fix that ends it, and return any other."""
         for path, remedy in _remedies(self._trainer, self._run.folder):
             remedy.apply(self._trainer)

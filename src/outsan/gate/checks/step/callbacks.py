@@ -11,7 +11,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from outsan.gate.checks.guarded_run import GuardedRun
-from outsan.gate.checks.raised import Raised
+from outsan.gate.checks.raised import Part, Raised
 from outsan.gate.failure import Failure, failure_of
 
 _REPLAY_SECONDS = 3
@@ -20,7 +20,7 @@ _DUE = {"on_log": "logging_steps", "on_evaluate": "eval_steps", "on_save": "save
 _AT_AN_END = ("on_epoch_end", "on_train_end")
 
 
-def guard(run: GuardedRun, part: str = "callback") -> None:
+def guard(run: GuardedRun, part: Part = "callback") -> None:
     """Leave out progress bars, and record the failures of the other callbacks as `part`."""
     import transformers
 
@@ -41,7 +41,7 @@ def _shows_progress(callback: object) -> bool:
 class _Guarded:
     """One callback, and the calls of it that have succeeded."""
 
-    def __init__(self, run: GuardedRun, part: str, name: str) -> None:
+    def __init__(self, run: GuardedRun, part: Part, name: str) -> None:
         self._run, self._part, self._name = run, part, name
         self._history: list[Callable[..., Any]] = []
         self._failed: set[str] = set()

@@ -14,6 +14,7 @@ from outsan.gate.checks.tokens.facts import Example, ExampleSummaries, Truncatio
 from outsan.gate.jobs import faults
 from outsan.gate.jobs.datasets import Source, is_stream
 from outsan.gate.jobs.job import TrainingJob
+from outsan.gate.journal import Skipped
 from outsan.undo import Overrides
 
 _EXCERPTS = 8  # For each length that is the longest so far. Decoding takes longer than all the rest.
@@ -39,6 +40,8 @@ def count(
     def split(chunk: list[Any]) -> list[Tokens]:
         with faults.probe("the rows cannot be collated in their own order"):
             inputs = loader.collate_fn(copy.deepcopy(chunk))
+        if not isinstance(inputs, Mapping):
+            raise Skipped("the loader's items are whole batches")
         return list(vocabulary.split(inputs, *counted_in(inputs, ahead)))
 
     with job.dry_run():
