@@ -40,7 +40,7 @@ NOISE = 1e-6
 class SaveAndResume(Rehearsal):
     """A rehearsal without the dry runs, which the other sweep makes."""
 
-    def _check(self, call):
+    def _check(self, job, call, rows):
         pass
 
 

@@ -68,7 +68,7 @@ def test_the_search_ends_at_the_repository(tmp_path):
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
 def test_a_file_as_editors_save_it(tmp_path, encoding, newline):
     (tmp_path / "pyproject.toml").write_text(SETTINGS, encoding=encoding, newline=newline)
-    expected = {"ignore": ["eval-memory"], "tiny": True, "seconds": 0.5, "allow-program": ["false"]}
+    expected = {"ignore": ["eval-memory"], "tiny": True, "seconds": 0.5, "allow-program": ["xargs"]}
     assert settings.read(tmp_path) == expected
 
 
