@@ -5,7 +5,7 @@ import importlib
 
 import torch
 
-PARTS = ["sanitize", "collect", "predict", "gather", "predictions"]
+PARTS = ["sanitize", "collect", "predict", "checkpoints", "gather", "predictions"]
 PARTS += ["check", "rehearse", "confinement", "ranks", "matrix"]
 
 if __name__ == "__main__":

@@ -11,15 +11,15 @@ from pathlib import Path
 MIB = 2**20
 
 
-def race(contestants, *, rounds, calls=1):
+def race(contestants, *, rounds, calls=1, clock=time.perf_counter):
     """The best seconds per call of each. They take turns, so that a noisy moment hits all alike."""
     best = dict.fromkeys(contestants, float("inf"))
     for _ in range(rounds):
         for name, function in contestants.items():
-            start = time.perf_counter()
+            start = clock()
             for _ in range(calls):
                 function()
-            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+            best[name] = min(best[name], (clock() - start) / calls)
     return best
 
 
