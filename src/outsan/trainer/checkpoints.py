@@ -201,8 +201,9 @@ class _Load:
             why = "It trains, and the adapter's save lacks it. Add it to modules_to_save, or freeze it."
         else:
             why = "It trains, and the checkpoint lacks it. Save it, or freeze it."
+        more = f" (and {len(lost) - 1} more)" if len(lost) > 1 else ""
         return (
-            f"{lost[0]}{f' (and {len(lost) - 1} more)' * (len(lost) > 1)} cannot be restored from "
+            f"{lost[0]}{more} cannot be restored from "
             f"{self.folder}. {why} To accept a model that is partly restored, call outsan.unpatch(trainer)."
         )
 

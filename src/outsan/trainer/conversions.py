@@ -83,7 +83,7 @@ def plan_for(model: nn.Module, state: Mapping[str, Any], keys: Collection[str]) 
         return plan
     if is_native or not hasattr(inner, "_get_key_renaming_mapping"):
         return ConversionPlan()
-    prefix = "_orig_mod." * (inner is not model)
+    prefix = "" if inner is model else "_orig_mod."
     rules = getattr(inner, "_checkpoint_conversion_mapping", None)
     names = inner._get_key_renaming_mapping([key.removeprefix(prefix) for key in keys], rules)
     return ConversionPlan(

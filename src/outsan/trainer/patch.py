@@ -59,7 +59,8 @@ def patch(
         pad: The padding that outsan adds to integer predictions and inputs. Floats and labels get -100.
         loss: `"auto"` gives the mean over all counted labels, whatever the batch size, the padding and the
             number of ranks. If the trainer's loss is of another kind, it gives that and warns once, where
-            `"exact"` raises. `"stock"` gives Trainer's mean of batch means.
+            `"exact"` raises. `"stock"` gives Trainer's mean of batch means. Unless it is `"stock"`, a
+            left-padded batch gets `position_ids` if the model needs them, which changes predictions.
 
     Returns:
         `trainer`.
