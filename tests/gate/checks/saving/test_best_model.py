@@ -95,7 +95,8 @@ def test_patch_is_not_the_fix_for_a_weight_that_was_never_saved(tmp_path):
 
     assert not ends_as_its_best(build(tmp_path))
     report = outsan.rehearse(build)
-    assert found(report)[0] == ("best-model-differs", "error", "base_model.model.transformer.ln_f.bias")
+    lost = "base_model.model.transformer.ln_f.bias"
+    assert found(report)[:2] == [("reload-differs", "error", lost), ("best-model-differs", "error", lost)]
     assert all("modules_to_save" in finding.fix for finding in report.findings[:2])
 
 
