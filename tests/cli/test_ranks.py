@@ -7,8 +7,16 @@ import socket
 import pytest
 
 from outsan.gate.journal import STAGES
-from tests.launching import assert_nothing_is_left, found, rehearse, run_for_real, start, write
-from tests.ranks import run_on_ranks
+from tests.launching import (
+    assert_nothing_is_left,
+    found,
+    lines_of_a_deadlock,
+    rehearse,
+    run_for_real,
+    start,
+    write,
+)
+from tests.ranks import run_on_ranks, stop_all
 
 pytestmark = pytest.mark.newest
 
@@ -77,8 +85,9 @@ def test_evaluation_on_the_main_rank_only(tmp_path):
     first, second, _ = report["findings"][0]["message"].split(". ")
     assert first.startswith("Rank 0 waits in") and first.endswith("train.py:11")  # noqa: PT018
     assert second.startswith("Rank 1 waits in") and second.endswith(("train.py:5", "train.py:17"))  # noqa: PT018
-    with pytest.raises(AssertionError, match="hangs"):
-        run_on_ranks(2, run_for_real, tmp_path, timeout=15)
+    (main, other), _ = run_on_ranks(2, lines_of_a_deadlock, tmp_path)
+    stop_all()
+    assert (main, other in (5, 17)) == (11, True)
 
 
 @pytest.mark.slow

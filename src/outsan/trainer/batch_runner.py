@@ -74,7 +74,8 @@ class BatchRunner:
         self.included: set[str] = set()  # What `compute_metrics` gets besides predictions and labels.
         if trainer.compute_metrics is not None:
             self.included.update(getattr(trainer.args, "include_for_metrics", None) or ())
-            self.included.update(["inputs"] * getattr(trainer.args, "include_inputs_for_metrics", False))
+            if getattr(trainer.args, "include_inputs_for_metrics", False):
+                self.included.add("inputs")
 
     def new_step(self) -> PredictionStep:
         return PredictionStep(self.trainer, self.options, for_exact_loss=self.exact_loss is not None)
@@ -91,23 +92,17 @@ class BatchRunner:
                 own = getattr(trainer.accelerator, name)
                 overrides.set(trainer.accelerator, **{name: partial(self._after_status, own)})
         given = dict(inputs) if isinstance(inputs, Mapping) else {}  # Label smoothing takes the labels out.
-        again = partial(self._again, copy.copy(inputs))
+        spare = copy.copy(inputs)
         if self.exact_loss and self._may_scale(given):
             # Before the step, so that only one set of logits is held at a time.
-            self._unscaled = True
-            self.exact_loss.confirm_again(again, given)
+            self._confirm_unscaled(self.exact_loss, spare, given)
         step = self.new_step()
         overrides.set(trainer, **{PredictionStep.NEXT: step})
         loss, predictions, labels = self._step(self._model, inputs, *self._args, **self._kwargs)
         # Before preprocessing, which may edit the logits and labels in place.
-        terms = None
-        if (
-            self.exact_loss
-            and loss is not None
-            and self._loss_only
-            and lacks_scores(step.scored.output, given)
-        ):
-            terms = self.exact_loss.confirm_again(again, given)  # A fused loss, such as Liger's.
+        terms, may_be_fused = None, loss is not None and self._loss_only
+        if self.exact_loss and may_be_fused and lacks_scores(step.scored.output, given):
+            terms = self.exact_loss.confirm_again(partial(self._again, spare, "exact"), given)
         elif self.exact_loss:
             terms = self.exact_loss.confirm(loss, step.scored, given)
 
@@ -126,7 +121,7 @@ class BatchRunner:
         elif step.generated:
             # `generate` gives scores as a tuple with one entry per token. As one tensor, they can be padded.
             for keys, node in list(nodes(values.get("predictions"), ("predictions",))):
-                if type(node) is tuple and len({getattr(each, "shape", None) for each in node} ^ {None}) == 2:
+                if type(node) is tuple and _are_tensors_of_one_shape(node):
                     values = replace(values, keys, torch.stack(node, 1))
                     stacked.add(keys)
         if values and "inputs" in self.included and (main := given.get(main_input(trainer))) is not None:
@@ -135,10 +130,8 @@ class BatchRunner:
             if getattr(trainer.args, "batch_eval_metrics", False):
                 # Trainer then passes the whole batch, but only this rank's.
                 wanted = given if self.ranks.size > 1 else None
-            if (
-                wanted is not None
-                and (plain := cleaning.convertible(wanted, ("inputs",), options)) is not None
-            ):
+            plain = None if wanted is None else cleaning.convertible(wanted, ("inputs",), options)
+            if plain is not None:
                 values["inputs"] = _detached(plain)
         if values and options.per_example:
             lists |= dict.fromkeys(step.named_lists(values), True)
@@ -152,18 +145,26 @@ class BatchRunner:
         labelled = any(isinstance(inputs.get(name), Tensor) for name in self.trainer.label_names)
         return averages and labelled and self.options.loss == "auto" and not (generates or self._unscaled)
 
-    def _again(self, inputs: Any) -> tuple[Any, Scored]:
-        """The loss, and its source, of a step that is asked for logits and counts no other rank's labels."""
+    def _confirm_unscaled(self, exact_loss: ExactLoss, inputs: Any, given: Mapping[str, Any]) -> None:
+        self._unscaled = True
+        loss, scored = self._again(inputs, "stock")
+        if not lacks_scores(scored.output, given):  # Otherwise each batch is confirmed without the scaling.
+            exact_loss.confirm(loss, scored, given)
+
+    def _again(self, inputs: Any, loss: str) -> tuple[Any, Scored]:
+        """The loss, and its source, of an extra step that counts no other rank's labels.
+
+        With `loss="exact"` it is asked for logits, which a fused loss such as Liger's otherwise skips.
+        """
+        options = dataclasses.replace(self.options, loss=loss, keep=())
 
         def run() -> tuple[Any, Scored]:
-            step = PredictionStep(
-                self.trainer, dataclasses.replace(self.options, loss="exact", keep=()), for_exact_loss=True
-            )
+            step = PredictionStep(self.trainer, options, for_exact_loss=True)
             with Overrides() as overrides:
                 overrides.set(self.trainer, **{PredictionStep.NEXT: step})
                 overrides.set(self.trainer.args, predict_with_generate=False)
-                loss, _, _ = self._step(self._model, copy.copy(inputs), *self._args, **self._kwargs)
-            return loss, step.scored
+                result = self._step(self._model, copy.copy(inputs), *self._args, **self._kwargs)
+            return result[0], step.scored
 
         return self.aside(run)
 
@@ -188,6 +189,10 @@ class BatchRunner:
         return restore_on_exit(run)
 
 
+def _are_tensors_of_one_shape(values: tuple[Any, ...]) -> bool:
+    return all(isinstance(each, Tensor) for each in values) and len({each.shape for each in values}) == 1
+
+
 def _detached(values: Plain) -> Plain:
     return map_leaves(Tensor.detach, values)
 
@@ -203,7 +208,8 @@ def preserve_attributes(trainer: Any, overrides: Overrides) -> None:
 def _copied(value: Any, depth: int) -> Any:
     if not depth or not isinstance(value, dict | list | set):
         return value
-    twin = copy.copy(value)
-    for key in () if isinstance(value, set) else value if isinstance(value, dict) else range(len(value)):
-        twin[key] = _copied(value[key], depth - 1)  # type: ignore[index]
+    twin: Any = copy.copy(value)
+    if not isinstance(value, set):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = _copied(item, depth - 1)
     return twin

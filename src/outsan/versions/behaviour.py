@@ -104,12 +104,11 @@ def report(result: Result, kind: Kind, messages: Mapping[str, str], cause: str) 
         path, message = next(iter(messages.items()))
         more = f"; {len(messages) - 1} more differ" if len(messages) > 1 else ""
         earlier = [each for each in result.differences if each.kind in ("weight", "output")]
-        # Another loss does not explain other tokens.
-        earlier = [each for each in earlier if kind != "tokens" or each.path != "loss"]
-        earlier = [] if kind == "update" else earlier
-        result.differences.append(
-            Discrepancy(kind, path, message + more, earlier[0].cause if earlier else cause)
-        )
+        if kind == "tokens":  # Another loss does not explain other tokens.
+            earlier = [each for each in earlier if each.path != "loss"]
+        if earlier and kind != "update":
+            cause = earlier[0].cause
+        result.differences.append(Discrepancy(kind, path, message + more, cause))
 
 
 def describe(expected: Tensor, found: Tensor, *, rtol: float, atol: float) -> str:
@@ -170,12 +169,8 @@ def of_gradients(
     largest = {name: magnitude(expected[name]) for name in names}
     # A gradient that is zero in theory, as that of a key's bias is, holds only the rounding of larger ones.
     floor = max(largest.values(), default=0) / 100
-    messages = {
-        name: describe(
-            expected[name], found[name], rtol=0, atol=_GRADIENT_TOLERANCE * max(largest[name], floor)
-        )
-        for name in names
-    }
+    limits = {name: _GRADIENT_TOLERANCE * max(largest[name], floor) for name in names}
+    messages = {name: describe(expected[name], found[name], rtol=0, atol=limits[name]) for name in names}
     return {name: message for name, message in messages.items() if message}
 
 
