@@ -9,8 +9,6 @@ from outsan.gate.jobs.batches import few_rows
 from tests.gate.counting import END, START, VOCABULARY, ZERO, llama, pad, run
 from tests.gate.runs import codes, let_old_releases_resume
 
-CUT = "After the first batch, the short run took one row of each."
-
 
 def long_texts():
     generator = torch.Generator().manual_seed(0)
@@ -49,9 +47,8 @@ def test_a_sound_run(monkeypatch, needs_all_rows):
     report = outsan.rehearse(run(long_texts(), model=model, arguments=arguments))
     assert (report.findings, "resume" in report.tried) == ((), True)
     assert not {"accumulation-scale", "examples-leak", "sees-future", "resume-differs"} & {*report.skipped}
-    assert (CUT in report.notes) == (not needs_all_rows)
     # Two steps compare the accumulation, four look at tokens, six are the short run's, and two resume.
-    assert sizes[-14:] == ([4] * 14 if needs_all_rows else [1, 1, 2, 2, 2, 2, 4, 1, 1, 1, 1, 1, 1, 1])
+    assert sizes[-14:] == ([4] * 14 if needs_all_rows else [1, 1, 2, 2, 2, 2, *[4] * 8])
 
 
 class Undivided(transformers.Trainer):

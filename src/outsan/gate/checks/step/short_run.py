@@ -7,7 +7,7 @@ steps that fp16's scaler skips at the start, while it lowers its scale, do not c
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,6 @@ from outsan.gate.checks.step import callbacks
 from outsan.gate.checks.step.facts import Overflowed, Stepped
 from outsan.gate.failure import Failure, named
 from outsan.gate.jobs import gpu
-from outsan.gate.jobs.batches import few_rows
-from outsan.gate.jobs.outcome import Outcome
 from outsan.gate.jobs.snapshot import same_random_state
 from outsan.gate.jobs.stepping import observe, set_idle_optimizer
 from outsan.trainer.bounds import CheckedIndices
@@ -49,7 +47,6 @@ class ShortRun:
         self._optimizing = self._step_fails = self._lacks_gradient = self._applied = False
         self._batches = self._skipped = self._last_step = self.checkpoint_step = 0
         self._too_large: Failure | None = None  # Why the latest batch size was given up.
-        self._has_begun = resuming  # The resumed step has to be taken as the uninterrupted one was.
         self.state: StepState | None = None
         self.optimizer_fails = False
 
@@ -133,7 +130,8 @@ class ShortRun:
         journal.tried("forward")
         try:
             with journal.during("resume" if self._resuming else "backward"):
-                loss, outcome = self._take(lambda batch: original(model, batch, *args, **kwargs), inputs)
+                take = partial(self._with_checked_indices, original, model, inputs, *args, **kwargs)
+                loss, outcome = observe(trainer.model, inputs, trainer.label_names, take)
         except Exception as error:
             if self._shrinks_batch(error):
                 raise
@@ -149,25 +147,6 @@ class ShortRun:
                 state.loss, self.state = outcome.loss, state
         self._optimizing = True
         return loss
-
-    def _take(self, step: Callable[[Any], Any], inputs: Any) -> tuple[Any, Outcome]:
-        """After the run's first batch, one row of long texts does as well as all of them."""
-        run, trainer = self._run, self._trainer
-
-        def take(batch: Any) -> tuple[Any, Outcome]:
-            checked = partial(self._with_checked_indices, step, batch)
-            return observe(trainer.model, batch, trainer.label_names, checked)
-
-        is_first, self._has_begun = not self._has_begun, True
-        # A GPU has to hold a batch beside the optimizer's state, and in 16 bits a smaller update rounds away.
-        is_16_bit = any(w.requires_grad and w.element_size() == 2 for w in trainer.model.parameters())
-        needs_whole = is_first or is_16_bit or gpu.is_used(trainer) or not run.may_retry
-        if not needs_whole and (row := few_rows(inputs, 1)):
-            with suppress(Exception):  # Only the failure of the whole batch is the job's.
-                taken = take(row)
-                run.journal.note("After the first batch, the short run took one row of each.")
-                return taken
-        return take(inputs)
 
     def _with_one_batch_size(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._too_large = None
