@@ -57,5 +57,5 @@ def test_no_class_name_has_two_meanings():
 
 
 def test_rules_and_reports_need_no_torch():
-    code = "import sys, outsan.gate.report.judging; sys.exit('torch' in sys.modules)"
+    code = "import sys, outsan.gate.report.judging, outsan.gate.drivers.child_side; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

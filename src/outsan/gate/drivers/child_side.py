@@ -24,7 +24,6 @@ from outsan.gate.checks.ranks import configs, waiting
 from outsan.gate.checks.saving.facts import Resumable
 from outsan.gate.checks.script.facts import Called, Crashed, Exited, Finished, OwnLoop, ScriptRaised
 from outsan.gate.checks.tokens import given_rows
-from outsan.gate.drivers import dry_stages
 from outsan.gate.failure import Failure, users_line
 from outsan.gate.jobs import origins
 from outsan.gate.jobs.trainer_calls import OWN_STEPS, Call, on_each_call
@@ -147,6 +146,7 @@ class _Gate:
         self.predictions: list[Calls] = []
 
     def answer(self, call: Call) -> Any:
+        from outsan.gate.drivers import dry_stages
 
         if self._journal.of(Finished):  # The script has caught the exit.
             raise SystemExit(0)
@@ -168,6 +168,7 @@ class _Gate:
         self._finish("it trains without a Trainer")
 
     def _try(self, call: Call) -> Any:
+        from outsan.gate.drivers import dry_stages
         from outsan.gate.drivers.rehearsal_stages import Rehearsal
 
         task, journal = self._task, self._journal

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from outsan.gate.checks.finding import Finding
 from outsan.gate.checks.ranks import rules
-from outsan.gate.checks.ranks.facts import Ranks, Stuck
+from outsan.gate.checks.ranks.facts import AllRanks, Stuck
 from outsan.gate.journal import STAGES, Journal
 from outsan.gate.report import verdict
 from outsan.gate.report.judging import in_order, judge
@@ -28,7 +28,7 @@ def judge_ranks(
     tried, notes = {*reports[0].tried, "ranks"}, [note for report in reports for note in report.notes]
     obstacles = [obstacle for report in reports for obstacle in report.obstacles]
 
-    ranks = Ranks(journals, list(found.values()), stuck)
+    ranks = AllRanks(journals, list(found.values()), stuck)
     # One process may lack the memory that the ranks have together, and then shows nothing.
     if rules.needs_one_process(ranks) and not (alone := judge(in_one_process())).obstacles:
         ranks = ranks._replace(alone=alone.findings)

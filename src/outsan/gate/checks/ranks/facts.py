@@ -53,7 +53,7 @@ class Replica(NamedTuple):
     samples: dict[str, list[float]]
 
 
-class Ranks(NamedTuple):
+class AllRanks(NamedTuple):
     """What all the ranks have shown.
 
     Attributes:

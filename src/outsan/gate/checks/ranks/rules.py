@@ -11,7 +11,7 @@ from itertools import pairwise
 from outsan.gate.checks.evaluation.facts import Evaluated, Evaluation
 from outsan.gate.checks.finding import Finding
 from outsan.gate.checks.raised import Raised, raised_in
-from outsan.gate.checks.ranks.facts import BadConfig, Ranks, Replica, Waiting
+from outsan.gate.checks.ranks.facts import AllRanks, BadConfig, Replica, Waiting
 from outsan.gate.checks.rule import ddp_option, error, failed, rule, subject
 from outsan.gate.checks.script.facts import Exited, Finished, ScriptRaised
 from outsan.gate.checks.step.facts import Stepped, Training
@@ -52,7 +52,7 @@ def on_one_rank(journal: Journal) -> Journal:
     return kept
 
 
-def _failures(ranks: Ranks) -> list[tuple[Finding, Failure]]:
+def _failures(ranks: AllRanks) -> list[tuple[Finding, Failure]]:
     """Those that would end the job, or that only some ranks have."""
     return [
         (each, each._failure)
@@ -61,26 +61,26 @@ def _failures(ranks: Ranks) -> list[tuple[Finding, Failure]]:
     ]
 
 
-def _same_alone(failure: Failure, ranks: Ranks) -> Finding | None:
+def _same_alone(failure: Failure, ranks: AllRanks) -> Finding | None:
     return next(
         (each for each in ranks.alone or () if each._failure and each._failure.gist == failure.gist), None
     )
 
 
-def needs_one_process(ranks: Ranks) -> bool:
+def needs_one_process(ranks: AllRanks) -> bool:
     """One process shows which failures need ranks, can retry for fixes, and has the whole model."""
     is_sharded = any(issubclass(fact.cause, Sharded) for fact in ranks.journals[0].of(Missing))
     return (bool(_failures(ranks)) or is_sharded) and not any(each.of(BadConfig) for each in ranks.journals)
 
 
-def one_process_counts(ranks: Ranks) -> bool:
+def one_process_counts(ranks: AllRanks) -> bool:
     """A script may need its ranks, so a failure that only one process has makes that run void."""
     failures = _failures(ranks)
     is_shared = bool(failures) and all(_same_alone(failure, ranks) for _, failure in failures)
     return ranks.alone is not None and (is_shared or not any(each._failure for each in ranks.alone))
 
 
-def remaining(ranks: Ranks, across: Sequence[Finding]) -> list[Finding]:
+def remaining(ranks: AllRanks, across: Sequence[Finding]) -> list[Finding]:
     """The findings of single ranks and of one process that still stand beside those `across` the ranks."""
     better = {finding: _same_alone(failure, ranks) for finding, failure in _failures(ranks)}
     only_here = [finding for finding, _ in _only_on_ranks(ranks)]
@@ -97,13 +97,13 @@ def remaining(ranks: Ranks, across: Sequence[Finding]) -> list[Finding]:
     return findings
 
 
-def _only_on_ranks(ranks: Ranks) -> list[tuple[Finding, Failure]]:
+def _only_on_ranks(ranks: AllRanks) -> list[tuple[Finding, Failure]]:
     failures = [] if ranks.alone is None else _failures(ranks)
     return [(each, why) for each, why in failures if not _same_alone(why, ranks) and each.code not in _KEPT]
 
 
-@rule("distributed-step", Ranks, stage="ranks")
-def distributed_step(ranks: Ranks, journal: Journal) -> Iterator[Finding]:
+@rule("distributed-step", AllRanks, stage="ranks")
+def distributed_step(ranks: AllRanks, journal: Journal) -> Iterator[Finding]:
     """A stage fails on several ranks, and one process does not fail so."""
     for finding, failure in _only_on_ranks(ranks):
         message = finding.message
@@ -137,8 +137,8 @@ def bad_config(bad: BadConfig, journal: Journal) -> Iterator[Finding]:
     yield dataclasses.replace(finding, file=file, line=line) if file else finding
 
 
-@rule("rank-hang", Ranks, stage="ranks")
-def rank_hang(ranks: Ranks, journal: Journal) -> Iterator[Finding]:
+@rule("rank-hang", AllRanks, stage="ranks")
+def rank_hang(ranks: AllRanks, journal: Journal) -> Iterator[Finding]:
     """Some ranks wait in a collective that the others never enter."""
     if not (stuck := ranks.stuck):
         return
@@ -170,8 +170,8 @@ def rank_hang(ranks: Ranks, journal: Journal) -> Iterator[Finding]:
     yield dataclasses.replace(finding, ranks=tuple(rank for rank, each in enumerate(stuck.ranks) if each))
 
 
-@rule("ranks-differ", Ranks, stage="ranks")
-def ranks_differ(ranks: Ranks, journal: Journal) -> Iterator[Finding]:
+@rule("ranks-differ", AllRanks, stage="ranks")
+def ranks_differ(ranks: AllRanks, journal: Journal) -> Iterator[Finding]:
     """Weights that every rank holds whole have other values on some."""
     if any(raised_in(each, "step") for each in ranks.journals):
         # DDP averages nothing in the step before it complains of an unused weight.
