@@ -56,6 +56,6 @@ def test_no_class_name_has_two_meanings():
     assert [name for name, count in names.items() if count > 1] == []
 
 
-def test_rules_and_reports_need_no_torch():
-    code = "import sys, outsan.gate.report.judging, outsan.gate.drivers.child_side; sys.exit('torch' in sys.modules)"
+def test_rules_reports_and_the_childs_start_need_no_torch():
+    code = "import sys, outsan.gate.drivers.command; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import os
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -82,7 +84,8 @@ def rehearse(
             # The last trainer is part of a cycle, and two large models may not fit.
             if sum(weight.numel() for weight in weights.values()) > _LARGE:
                 gc.collect()
-            with same_random_state(), sandbox.active(), origins.recording():
+            with same_random_state() as undo:
+                undo.on_exit(partial(os.chdir, Path.cwd()))
                 try:
                     with given_rows.counting():
                         trainer = build(mkdtemp(dir=folder))
@@ -99,12 +102,13 @@ def rehearse(
 
         def run_stages() -> None:
             torch.cuda.set_device(gpu)  # Each thread has its own. For -1 this does nothing.
-            # The first trainer only shows, before any weight changes, that each has a new model.
-            for use in (lambda call: None, rehearsal.train):
-                if not journal.of(Crashed):
-                    use_new_trainer(use)
-            if handover := rehearsal.handover:
-                use_new_trainer(lambda call: rehearsal.resume(call, handover, journal))
+            with sandbox.active(), origins.recording():
+                # The first trainer only shows, before any weight changes, that each has a new model.
+                for use in (lambda call: None, rehearsal.train):
+                    if not journal.of(Crashed):
+                        use_new_trainer(use)
+                if handover := rehearsal.handover:
+                    use_new_trainer(lambda call: rehearsal.resume(call, handover, journal))
 
         sandbox.call_guarded(run_stages)
         journal.extend([sandbox.record(), *upstream.missing()])
