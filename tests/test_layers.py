@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.newest
 SOURCE = Path(__file__).parent.parent / "src" / "outsan"
 CORE = ["lazy", "errors", "paths", "registry", "undo", "caches", "plain", "collect", "trainer", "predictions"]
 GATE = ["__init__", "upstream", "hooks", "callers", "sandbox", "failure", "journal", "launch"]

@@ -47,6 +47,8 @@ jobs:
         with:
           python-version: ${{ inputs.python }}
       - run: python -m pip install nox uv
+      - if: ${{ inputs.session == 'integrations' }}
+        run: sudo apt-get update && sudo apt-get install -y redis-server
       - name: Run the session
         env:
           SESSION: ${{ inputs.session }}

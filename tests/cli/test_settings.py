@@ -99,7 +99,7 @@ def test_a_wrong_setting_ends_the_command_at_once(script, capfd, content, messag
 def test_the_jobs_summary_is_added_to(script, monkeypatch, tmp_path):
     (summary := tmp_path / "summary.md").write_text("earlier\n")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
-    assert main(["check", "--format=github", "--allow-program=false", script(SCRIPT)]) == 1
+    assert main(["check", "--format=github", "--allow-program=xargs", script(SCRIPT)]) == 1
     assert summary.read_text().startswith("earlier\n## outsan check failed: 1 error, ")
     assert "### error `no-learning`" in summary.read_text()
 

@@ -52,7 +52,7 @@ def run(tmp_path, monkeypatch):
             python = tmp_path / version
             pinned = pins(version)[0].removeprefix("transformers==")
             python.write_text(
-                f'#!/bin/sh\n[ "$1" = -c ] && printf "{pinned}\\n1.0\\n" || exec "{sys.executable}" "$@"'
+                f'#!/bin/sh\n[ $# = 2 ] && printf "{pinned}\\n1.0\\n" || exec "{sys.executable}" "$@"'
             )
             python.chmod(0o755)
             return python

@@ -1,5 +1,6 @@
 """What a job on a GPU meets: too little memory, a full disk and overflows. All of it is simulated."""
 
+import multiprocessing
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ from outsan.gate.checks.ranks import waiting
 from outsan.gate.drivers.rehearsal_stages import Rehearsal
 from outsan.gate.jobs import gpu
 from outsan.gate.jobs.trainer_calls import Call
-from outsan.gate.journal import Journal, Missing
+from outsan.gate.journal import Inconclusive, Journal, Missing
 from outsan.gate.launch import launchers
 from outsan.trainer.bounds import CheckedIndices
 from tests.gate import runs
@@ -39,7 +40,7 @@ def with_room(fits):
 def missing_in(trainer, folder):
     """For each kind of fact that a rehearsal of the trainer lacks, whether that is outsan's doing."""
     Rehearsal(journal := Journal(), folder, 10).train(Call(trainer, "train", trainer.train, (), {}))
-    return {fact.kind.__name__: fact.inconclusive for fact in journal.of(Missing)}
+    return {fact.kind.__name__: issubclass(fact.cause, Inconclusive) for fact in journal.of(Missing)}
 
 
 def with_batches_of_16(rows_that_fit, **arguments):
@@ -234,6 +235,13 @@ def test_a_run_in_which_every_step_overflows_ends(steps, taken):
 
 @pytest.mark.newest
 def test_a_compiler_in_torchs_backward_thread_is_no_collective():
+    """Once torch has started such a thread, no fork of the process can run a backward."""
+    (child := multiprocessing.get_context("spawn").Process(target=look_from_a_backward_thread)).start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def look_from_a_backward_thread():
     """Beyond a depth of 60, torch runs a nested backward in a thread of its own, as it does any on a GPU."""
     main, seen = threading.get_ident(), []
 

@@ -9,6 +9,7 @@ from outsan import Finding, OutsanError, Report
 from outsan.gate.checks.topics import CODES
 from outsan.gate.report import formats
 
+pytestmark = pytest.mark.newest
 ERROR = Finding("ragged-output", "error", "attentions", "It changes.", "one()\ntwo()", "train.py", 7)
 WARNING = Finding("ddp-buffer", "warning", "", "It is saved.", "three()")
 TRIED = ("forward", "backward", "evaluate")
