@@ -4,6 +4,7 @@ import ast
 import importlib
 import importlib.util
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,15 @@ def unresolved():
 
 def test_every_name_resolves():
     assert unresolved() == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_looking_for_missing_names_warns_of_nothing():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        unresolved()  # It imports every module.
+    upstream._attributes_used.cache_clear()
+    assert upstream.missing() == []
 
 
 def test_every_wrapped_name_is_listed(monkeypatch, tmp_path):

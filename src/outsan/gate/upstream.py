@@ -300,7 +300,9 @@ def _minor(version: str) -> list[int]:
 def _attributes_used(module: ModuleType) -> set[object]:
     """The names and strings in the module's own functions and classes."""
     found: set[object] = set()
-    pending = [each for each in vars(module).values() if getattr(each, "__module__", None) == module.__name__]
+    # Other objects are not touched: torch has a deprecated one that warns even of `isinstance`.
+    defined = (each for each in vars(module).values() if issubclass(type(each), type | FunctionType))
+    pending = [each for each in defined if each.__module__ == module.__name__]
     for each in pending:
         if isinstance(each, CodeType):
             found |= {*each.co_names, *(value for value in each.co_consts if isinstance(value, str))}
