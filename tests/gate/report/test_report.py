@@ -8,6 +8,7 @@ import pytest
 from outsan import Finding, OutsanError, Report
 from outsan.gate.checks.topics import CODES
 from outsan.gate.report import formats
+from outsan.gate.report.report import Obstacle
 
 pytestmark = pytest.mark.newest
 ERROR = Finding("ragged-output", "error", "attentions", "It changes.", "one()\ntwo()", "train.py", 7)
@@ -121,3 +122,10 @@ def test_only_errors_fail():
     Report((WARNING,), {}).raise_if_failed()
     with pytest.raises(OutsanError, match="ragged-output at attentions"):
         REPORT.raise_if_failed()
+
+
+@pytest.mark.parametrize(
+    "report", [Report((ERROR,), {}), Report((), {}, tried=TRIED, obstacles=(Obstacle("It ended."),))]
+)
+def test_a_run_that_was_stopped_recommends_no_wider_one(report):
+    assert str(report).endswith("resume, script, ranks.")

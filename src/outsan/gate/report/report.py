@@ -152,6 +152,8 @@ def not_tried(report: Report) -> str:
     left = ", ".join(stage for stage in STAGES if stage not in report.tried)
     if not left:
         return "Every stage was tried."
+    if report.obstacles or not report.tried:  # A wider run would stop at the same place.
+        return f"Not tried: {left}."
     rehearsed = {"data", "optimizer", "save"}.intersection(report.tried)
     if not rehearsed:
         return f"Not tried: {left}. `outsan rehearse` tries every stage of the run."
