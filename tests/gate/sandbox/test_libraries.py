@@ -4,6 +4,7 @@ import sqlite3
 
 import pytest
 
+from tests.gate.conftest import guarded
 from tests.gate.projects import MODEL, new_sandbox
 
 
@@ -154,6 +155,20 @@ def test_a_native_writer_that_is_not_known(project, net):
             print("redirected", os.path.getsize("runs.log"))
     """)
     assert result.output == ("refused True\n" if net else "redirected 0\n")
+
+
+@pytest.mark.newest
+@guarded
+@pytest.mark.parametrize("call", ["chmod(path, 0)", "utimes(path, None)", "chown(path, -1, -1)"])
+def test_native_code_changes_no_mode_time_or_owner(project, net, call):
+    result = project.run(f"""
+        import ctypes, os, tempfile
+        own, link = os.fsencode(tempfile.mkstemp()[1]), os.fsencode(tempfile.mktemp())
+        ctypes.CDLL(None).symlink(os.fsencode(os.path.abspath("runs.log")), link)
+        print([ctypes.CDLL(None).{call} for path in (b"runs.log", link, own)])
+    """)
+    assert result.output == "[-1, -1, 0]\n"
+    assert result.refused == [f"change {project.folder}/runs.log"]
 
 
 @pytest.mark.newest

@@ -47,6 +47,7 @@ CHANGING = [
     "unzip -qo data.zip && unzip -q @/data.zip -d other",
     "tar xzf data.tgz -C out; tar czf all.tgz out && tar tzf all.tgz | sort",
     "gzip runs.log && gunzip -c runs.log.gz; sed -i s/real/edited/ out/train.log",
+    "chmod 600 out/*.log && cp -a out best_model && touch -d 2001-01-01 out/* && ls -l out | cut -c-10",
     "find out -type f | sort; find . -name '*.pt' -delete",
 ]
 

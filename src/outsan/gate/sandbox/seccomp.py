@@ -47,6 +47,10 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "symlinkat": (266, 36),
     "chmod": (90, None),
     "fchmodat": (268, 53),
+    "chown": (92, None),
+    "lchown": (94, None),
+    "fchownat": (260, 54),
+    "utimensat": (280, 88),
 }
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _NUMBER_AT, _MACHINE_AT, _ARGUMENTS_AT = 0, 4, 16

@@ -20,24 +20,32 @@ from outsan.gate.sandbox.seccomp import SystemCall, Trap
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SENDS = ("write", "writev", "sendto", "sendmsg", "sendmmsg", "sendfile")
 # The position of each path that a call changes. With "at" in its name, a folder's descriptor comes before.
+_ATTRIBUTES = {  # Landlock lets these pass.
+    **dict.fromkeys(("chmod", "chown", "lchown"), (0,)),
+    **dict.fromkeys(("fchmodat", "fchownat", "utimensat"), (1,)),
+}
 _PATHS = {
-    **dict.fromkeys(("open", "creat", "truncate", "mkdir", "mknod", "rmdir", "unlink", "chmod"), (0,)),
-    **dict.fromkeys(("openat", "mkdirat", "mknodat", "unlinkat", "fchmodat", "symlink"), (1,)),
+    **_ATTRIBUTES,
+    **dict.fromkeys(("open", "creat", "truncate", "mkdir", "mknod", "rmdir", "unlink"), (0,)),
+    **dict.fromkeys(("openat", "mkdirat", "mknodat", "unlinkat", "symlink"), (1,)),
     **dict.fromkeys(("rename", "link"), (0, 1)),
     **dict.fromkeys(("renameat", "renameat2", "linkat"), (1, 3)),
     "symlinkat": (2,),
 }
-_FOLLOW_LINKS = ("open", "creat", "openat", "truncate", "chmod", "fchmodat")
 _FLAGS = {"open": 1, "openat": 2}
+_LINK_FLAGS, _LINK_ITSELF = {"fchownat": 4, "utimensat": 3}, 0x100  # AT_SYMLINK_NOFOLLOW
 _WORKING_FOLDER = -100  # AT_FDCWD
 _LONGEST_PATH = 4096
 
 
 def traps(files: bool, connections: Sequence[int]) -> list[Trap]:
-    """The calls that reach a server, over a new connection or one of these, and those that change `files`."""
+    """The calls that reach a server, over a new connection or one of these, or change a file's attributes.
+
+    With `files`, also those that Landlock would stop.
+    """
     held = [Trap("connect"), Trap("bind"), Trap("sendto", 5, bits=0xFFFFFFFF)]  # That is an address's size.
     held += [Trap(call, 0, equals=descriptor) for descriptor in connections for call in _SENDS]
-    return held + ([Trap(call, _FLAGS.get(call), bits=_WRITING) for call in _PATHS] if files else [])
+    return held + [Trap(call, _FLAGS.get(call), bits=_WRITING) for call in (_PATHS if files else _ATTRIBUTES)]
 
 
 class Supervisor:
@@ -75,9 +83,17 @@ class Supervisor:
             return False
 
     def _may_change(self, call: SystemCall) -> bool:
-        if self._trusts_children and not Path(f"/proc/{self._root}/task/{call.thread}").exists():
+        if not self._trusts_children or Path(f"/proc/{self._root}/task/{call.thread}").exists():
+            return self._has_writable_paths(call)
+        try:
+            return call.name not in _ATTRIBUTES or self._has_writable_paths(call)
+        except PermissionError:  # Some systems let only its ancestors read a process's memory.
             return True
+
+    def _has_writable_paths(self, call: SystemCall) -> bool:
         for position in _PATHS[call.name]:
+            if not call.arguments[position]:  # `futimens` has a descriptor, and no path.
+                continue
             name = os.fsdecode(call.read(position, _LONGEST_PATH).partition(b"\0")[0])
             is_relative = call.name.removesuffix("2").endswith("at") and call.name != "creat"
             folder = ctypes.c_int(call.arguments[position - 1]).value if is_relative else _WORKING_FOLDER
@@ -85,9 +101,7 @@ class Supervisor:
             if name.startswith(("/dev/std", "/dev/fd/", "/proc/self/")):  # Here they would be outsan's own.
                 continue
             given = Path(f"/proc/{call.thread}/{start}", name)
-            flags = call.arguments[_FLAGS[call.name]] if call.name in _FLAGS else 0
-            follows = call.name in _FOLLOW_LINKS and not flags & (os.O_EXCL | os.O_NOFOLLOW)
-            path = given.resolve() if follows else given.parent.resolve() / given.name
+            path = given.resolve() if _follows_a_link(call) else given.parent.resolve() / given.name
             is_harmless = path.exists() and (call.name.startswith("mkdir") or path.is_fifo())
             if not (f"{path}/".startswith(self._writable) or is_harmless):
                 self._journal.refuse_write(str(path))
@@ -118,6 +132,14 @@ class Supervisor:
         if not is_absent and (is_stream or call.name == "sendto"):
             self._journal.refuse(f"connect to {peer}", ("host", str(peer)))
         return is_absent
+
+
+def _follows_a_link(call: SystemCall) -> bool:
+    if call.name in _FLAGS:
+        return not call.arguments[_FLAGS[call.name]] & (os.O_EXCL | os.O_NOFOLLOW)
+    if call.name in _LINK_FLAGS:
+        return not call.arguments[_LINK_FLAGS[call.name]] & _LINK_ITSELF
+    return call.name in ("creat", "truncate", "chmod", "fchmodat", "chown")
 
 
 def _socket_of(call: SystemCall) -> str:
