@@ -95,9 +95,9 @@ plyvel ? DB
 polars 2.2.. DataFrame.{write_avro,write_csv,write_ipc,write_ipc_stream,write_json,write_ndjson,write_parquet}
     LazyFrame.{sink_csv,sink_ipc,sink_ndjson,sink_parquet} read_avro read_csv read_ipc read_ipc_stream
     read_json read_ndjson read_parquet scan_csv scan_ipc scan_ndjson scan_parquet
-posix 3.11.. access chdir chmod chown execv execve fchdir getcwd getcwdb getxattr link listdir listxattr lstat
-    mkdir mkfifo mknod open pathconf posix_spawn posix_spawnp readlink remove removexattr rename replace rmdir
-    scandir setxattr stat statvfs symlink system truncate unlink utime
+posix 3.11.. access chdir chmod chown execv execve fchdir getcwd getcwdb getxattr kill killpg link listdir
+    listxattr lstat mkdir mkfifo mknod open pathconf posix_spawn posix_spawnp readlink remove removexattr
+    rename replace rmdir scandir setxattr stat statvfs symlink system truncate unlink utime
 posixpath 3.11.. realpath
 psycopg 3.3.. AsyncConnection.connect Connection.connect connect
 psycopg2 2.9.. connect

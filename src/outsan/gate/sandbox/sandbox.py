@@ -30,6 +30,7 @@ from outsan.gate.sandbox.natives import Natives
 from outsan.gate.sandbox.overlay import Overlay, is_within
 from outsan.gate.sandbox.peers import Peer, Peers
 from outsan.gate.sandbox.programs import Programs
+from outsan.gate.sandbox.signals import Signals
 from outsan.gate.sandbox.sockets import Sockets, open_connections
 from outsan.undo import Overrides
 
@@ -204,11 +205,13 @@ class Sandbox:
         undo.set(sys, dont_write_bytecode=True)
 
         guard, journal, peers = Guard(*self._settings.guard), self._journal, self._peers
+        peers.mark("process", os.getpid())
         always = (
             hub.Hub(overlay, self._writable if guard.files else None, self.folder / "t"),
             HttpClients(journal, peers),
             Sockets(overlay, peers, self._connections),
             NativeClients(journal, peers, guard),
+            Signals(journal, peers),
         )
         # A download into a real cache suspends these.
         on_the_view = (
@@ -268,6 +271,7 @@ def excuse(error: BaseException) -> str:
 
 def _after_fork() -> None:
     for sandbox, _ in _current:
+        sandbox._peers.mark("process", os.getpid())
         sandbox._guard_this_child()
 
 
