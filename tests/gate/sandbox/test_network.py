@@ -128,12 +128,14 @@ def test_the_kernel_stops_native_code(project, net, listener):
 
 def test_its_own_processes_talk_to_each_other(project, net):
     result = project.run("""
-        import datetime, http.server, multiprocessing, socket, threading, torch.distributed, urllib.request
+        import datetime, http.server, multiprocessing, os, socket, threading, torch.distributed
+        import urllib.request
 
         with multiprocessing.Manager() as manager:
             assert manager.dict(a=1)["a"] == 1
         with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as client:
-            server.bind("out/s"), server.listen(), client.connect("out/s")
+            os.mkdir(deep := "deep" * 30), os.chdir(deep)
+            server.bind("s"), server.listen(), client.connect("s")
 
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_POST(self):

@@ -20,6 +20,7 @@ from outsan.gate.sandbox.peers import Peer, Peers, is_local
 _FAMILIES = (socket.AF_INET, socket.AF_INET6, getattr(socket, "AF_UNIX", None))
 # They try a port in order to learn whether it is free.
 _LAUNCHERS = ("torch.distributed", "accelerate.")
+_LONGEST = 103  # Bytes in the path of a Unix socket, on macOS. Linux has four more.
 _approved = ContextVar("approved", default=False)
 
 
@@ -105,8 +106,18 @@ class Sockets:
             node = self._overlay.find(address)
             return node.source or self._overlay.make_room(node)
 
+    def _shortened(self, address: Any) -> Any:
+        """A path that was relative may be too long once it is on disk, so it goes through a link."""
+        if not (
+            isinstance(address, str) and address.startswith("/") and len(os.fsencode(address)) > _LONGEST
+        ):
+            return address
+        folder, _, name = address.rpartition("/")
+        real.symlink(folder, link := self._overlay.spare_path())
+        return f"{link}/{name}"
+
     def _bind(self, original: Wrapper, /, connection: socket.socket, address: Any) -> None:
-        original(connection, self._on_disk(connection, address))
+        original(connection, self._shortened(self._on_disk(connection, address)))
         if connection.family in _FAMILIES:
             own = _peer(connection.getsockname())
             self._peers.mark("bound", own.host if own.port is None else own.port)
@@ -119,7 +130,7 @@ class Sockets:
                 caller = next(name for name in callers() if not name.startswith(("outsan.", "socket")))
                 if not (caller.startswith(_LAUNCHERS) and is_local(peer.host)):
                     raise self._journal.refuse(f"connect to {peer}", ("host", str(peer)))
-            return original(connection, address)
+            return original(connection, self._shortened(address))
 
     def _send(self, name: str, original: Wrapper, /, connection: Any, *args: Any, **options: Any) -> Any:
         if connection.type == socket.SOCK_DGRAM and connection.family in _FAMILIES:
