@@ -43,8 +43,9 @@ def stop_all():
 
 
 def forget_accelerate():
-    """accelerate keeps the last trainer's precision and dataloader in globals and the environment."""
-    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+    """accelerate keeps the last trainer's precision, sharding and dataloader in globals and variables."""
+    for name in ("MIXED_PRECISION", "USE_DEEPSPEED", "USE_FSDP"):
+        os.environ.pop(f"ACCELERATE_{name}", None)
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()
