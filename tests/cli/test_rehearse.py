@@ -317,7 +317,7 @@ def test_a_script_that_never_trains_is_no_pass(rehearse):
 INTERRUPTED = """
     class Interrupting(transformers.TrainerCallback):
         def on_save(self, *args, **kwargs):
-            os.kill({process}, {signal})
+            __import__('ctypes').CDLL(None).kill({process}, {signal})  # As the user: `os.kill` is left out.
             __import__("time").sleep(60)
     trainer = run_of("out", callbacks=[Interrupting()])
     try:

@@ -84,7 +84,8 @@ def test_the_report_lists_what_the_real_run_destroys(outsan, project, net, root)
 def test_after_ctrl_c(outsan, root):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
-        interrupt = f"os.kill({os.getpid()}, {signal.SIGINT:d}); time.sleep(60)"
+        # This stands for the user. `os.kill` would be left out.
+        interrupt = f"__import__('ctypes').CDLL(None).kill({os.getpid()}, {signal.SIGINT:d}); time.sleep(60)"
         assert outsan("rehearse", root=root, on_save=interrupt) == (130, None)
     finally:
         signal.signal(signal.SIGINT, previous)
