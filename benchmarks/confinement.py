@@ -16,7 +16,7 @@ from unittest import mock
 
 from benchmarks.measuring import MIB, duration, heading, on_one_core, row, verdict
 from outsan import cli
-from outsan.gate.sandbox import Sandbox, sandbox
+from outsan.gate.sandbox import Sandbox, kernel, sandbox
 
 TARGET_SHARE, TARGET_SECONDS = 0.1, 3
 FILES, BYTES = 100_000, 50 * 10**9
@@ -54,7 +54,10 @@ def rehearse(folder, *options):
 
 
 def rehearse_unconfined(folder, startup):
-    with mock.patch.object(sandbox, "_STARTUP", str(startup)):
+    with (
+        mock.patch.object(sandbox, "_STARTUP", str(startup)),
+        mock.patch.object(kernel, "is_supported", lambda: False),
+    ):
         rehearse(folder)
 
 
