@@ -56,7 +56,7 @@ def rehearse(folder, *options):
 def rehearse_unconfined(folder, startup):
     with (
         mock.patch.object(sandbox, "_STARTUP", str(startup)),
-        mock.patch.object(kernel, "is_supported", lambda: False),
+        mock.patch.object(kernel, "is_supported", return_value=False),
     ):
         rehearse(folder)
 
