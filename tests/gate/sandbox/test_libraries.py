@@ -168,7 +168,7 @@ def test_native_code_changes_no_mode_time_or_owner(project, net, call):
         print([ctypes.CDLL(None).{call} for path in (b"runs.log", link, own)])
     """)
     assert result.output == "[-1, -1, 0]\n"
-    assert result.refused == [f"change {project.folder}/runs.log"]
+    assert result.refused == ([f"change {project.folder}/runs.log"] if net == "seccomp" else [])
 
 
 @pytest.mark.newest

@@ -84,13 +84,16 @@ class Supervisor:
 
     def _may_change(self, call: SystemCall) -> bool:
         if not self._trusts_children or Path(f"/proc/{self._root}/task/{call.thread}").exists():
-            return self._has_writable_paths(call)
-        try:
-            return call.name not in _ATTRIBUTES or self._has_writable_paths(call)
+            if path := self._protected_path(call):
+                self._journal.refuse_write(path)
+            return not path
+        try:  # Silently, like Landlock: ONNX Runtime tries its telemetry's folder on every import.
+            return not (call.name in _ATTRIBUTES and self._protected_path(call))
         except PermissionError:  # Some systems let only its ancestors read a process's memory.
             return True
 
-    def _has_writable_paths(self, call: SystemCall) -> bool:
+    def _protected_path(self, call: SystemCall) -> str:
+        """A real path that the call would change and may not, if there is one."""
         for position in _PATHS[call.name]:
             if not call.arguments[position]:  # `futimens` has a descriptor, and no path.
                 continue
@@ -104,9 +107,8 @@ class Supervisor:
             path = given.resolve() if _follows_a_link(call) else given.parent.resolve() / given.name
             is_harmless = path.exists() and (call.name.startswith("mkdir") or path.is_fifo())
             if not (f"{path}/".startswith(self._writable) or is_harmless):
-                self._journal.refuse_write(str(path))
-                return False
-        return True
+                return str(path)
+        return ""
 
     def _note_binding(self, call: SystemCall) -> bool:
         self._peers.mark("socket", Path(_socket_of(call)).stat().st_ino)
